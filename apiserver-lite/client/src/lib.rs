@@ -1,0 +1,1 @@
+//! How a component talks to the API: connection, watches, work queues, events, leases.

@@ -1,0 +1,1 @@
+//! The workload, network and lifecycle controllers.

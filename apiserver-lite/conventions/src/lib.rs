@@ -1,0 +1,1 @@
+//! API conventions that every component shares.

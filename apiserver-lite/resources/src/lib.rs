@@ -1,0 +1,1 @@
+//! What each resource means: defaults, validation, tables, admission and RBAC rules.

@@ -1,0 +1,1 @@
+//! What each resource looks like: decoding, patches, field ownership and OpenAPI.

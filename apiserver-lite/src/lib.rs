@@ -1,0 +1,1 @@
+//! The API server: one REST pipeline over a durable store.

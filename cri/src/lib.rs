@@ -1,0 +1,1 @@
+//! The typed container runtime client and its event stream.

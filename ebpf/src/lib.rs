@@ -1,0 +1,1 @@
+//! The compiled kernel programs and the map types that they share with the proxy.

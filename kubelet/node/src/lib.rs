@@ -1,0 +1,1 @@
+//! The machine under the kubelet: capacity, cgroups, statistics and pressure.

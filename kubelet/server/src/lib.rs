@@ -1,0 +1,1 @@
+//! The kubelet's HTTPS server: logs, streams, statistics and metrics.

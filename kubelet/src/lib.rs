@@ -1,0 +1,1 @@
+//! Turns pod specs into containers and reports on them.

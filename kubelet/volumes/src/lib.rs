@@ -1,0 +1,1 @@
+//! Pod volumes and the shared watches that feed them.

@@ -1,0 +1,1 @@
+//! The pod network: a CNI plugin over netlink.

@@ -1,0 +1,1 @@
+//! The contract between the service model and the kernel.

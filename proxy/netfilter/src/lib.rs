@@ -1,0 +1,1 @@
+//! The iptables, nftables and IPVS dataplanes.

@@ -1,0 +1,1 @@
+//! The service proxy: the service model and the loop that feeds a dataplane.
