@@ -1,0 +1,100 @@
+//! From a kubeconfig to a client that notices dead connections.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use http::{HeaderValue, header::USER_AGENT};
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kube::client::ConfigExt;
+use kube::config::{InferConfigError, Kubeconfig, KubeconfigError};
+use kube::{Client, Config};
+use tower::{BoxError, Service, ServiceBuilder};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// A peer that acknowledges nothing for this long is gone. Well inside a node's 50 s grace period.
+const SILENCE_LIMIT: Duration = Duration::from_secs(15);
+const KEEPALIVE: Duration = Duration::from_secs(5);
+/// For a peer that acknowledges packets but never answers. It bounds the wait for headers, not a watch's body.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
+/// Each idle connection holds TLS buffers on both sides, so a burst's connections are not kept for long.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// Why no client could be made.
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    #[error("cannot load the kubeconfig {}", path.display())]
+    Kubeconfig { path: PathBuf, source: Box<KubeconfigError> },
+    #[error("no kubeconfig was given, and none was found")]
+    Infer(#[source] Box<InferConfigError>),
+    #[error("the kubeconfig asks for the proxy {0}, but proxies are not supported")]
+    Proxy(String),
+    #[error("cannot use the kubeconfig's certificates and credentials")]
+    Credentials(#[source] Box<kube::Error>),
+    #[error("{0:?} cannot be sent as a user agent")]
+    Agent(String),
+}
+
+/// Makes a client, without touching the network. With no path it tries `$KUBECONFIG`, `~/.kube/config` and then the
+/// pod's service account. `agent` names the component, and so becomes the field manager of its writes.
+pub async fn connect(kubeconfig: Option<&Path>, agent: &str) -> Result<Client, ConnectError> {
+    let mut config = match kubeconfig {
+        Some(path) => {
+            load(path).map_err(|source| ConnectError::Kubeconfig { path: path.into(), source: Box::new(source) })?
+        }
+        None => Config::infer().await.map_err(|source| ConnectError::Infer(Box::new(source)))?,
+    };
+    if let Some(proxy) = &config.proxy_url {
+        return Err(ConnectError::Proxy(proxy.host().unwrap_or_default().into()));
+    }
+    let user_agent = HeaderValue::try_from(format!("{agent}/{}", env!("CARGO_PKG_VERSION")));
+    config.headers.push((USER_AGENT, user_agent.map_err(|_| ConnectError::Agent(agent.into()))?));
+    build(config).map_err(|source| ConnectError::Credentials(Box::new(source)))
+}
+
+fn load(path: &Path) -> Result<Config, KubeconfigError> {
+    Config::try_from(Kubeconfig::read_from(path)?)
+}
+
+/// Unlike kube's own stack, this one repeats no request: a create that timed out may have succeeded.
+fn build(config: Config) -> kube::Result<Client> {
+    let connections = legacy::Builder::new(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .pool_idle_timeout(IDLE_TIMEOUT)
+        .build(config.rustls_https_connector_with_connector(tcp())?);
+    let with_deadline = tower::service_fn(move |request| {
+        let response = connections.clone().call(request);
+        async move {
+            let response = tokio::time::timeout(ANSWER_TIMEOUT, response).await;
+            Ok::<_, BoxError>(response.map_err(|_| "the API server did not answer in time")??)
+        }
+    });
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .service(with_deadline);
+    Ok(Client::new(service, config.default_namespace))
+}
+
+fn tcp() -> HttpConnector {
+    let mut connector = HttpConnector::new();
+    connector.enforce_http(false);
+    connector.set_nodelay(true);
+    connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    connector.set_keepalive(Some(KEEPALIVE));
+    connector.set_keepalive_interval(Some(KEEPALIVE));
+    connector.set_tcp_user_timeout(Some(SILENCE_LIMIT));
+    connector
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_missing_kubeconfig_is_named() {
+        let error = connect(Some(Path::new("/nonexistent/kubeconfig")), "test").await.err().unwrap();
+        assert_eq!(error.to_string(), "cannot load the kubeconfig /nonexistent/kubeconfig");
+    }
+}
