@@ -1,0 +1,114 @@
+//! `keelson network`: follows the Nodes, and keeps this host's routes and CNI configuration in step with them.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Node;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, ResourceExt};
+use tracing::{info, warn};
+
+use crate::config::{DEFAULT_MTU, Network, Range, default_state_dir};
+use crate::netlink::Netlink;
+use crate::routes::{self, Member};
+
+/// How soon a failed change is retried, and a route that someone else deleted comes back.
+const REPAIR_PERIOD: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args, Debug)]
+pub struct Options {
+    /// How to reach the API server [default: the usual places, or the pod's service account]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// This host's Node. Without it the host only gets routes to the pods
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// The folder from which the container runtime reads its network configuration
+    #[arg(long, value_name = "DIR", default_value = "/etc/cni/net.d")]
+    cni_conf_dir: PathBuf,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let client = keelson_client::connect(options.kubeconfig.as_deref(), "keelson-network").await?;
+    let mut events = keelson_client::watch(Api::<Node>::all(client), watcher::Config::default());
+    let netlink = Netlink::open()?;
+    let mut nodes = Nodes::default();
+    let mut repair = tokio::time::interval(REPAIR_PERIOD);
+    loop {
+        let changed = tokio::select! {
+            event = events.next() => nodes.observe(event.context("the watch of nodes ended")?),
+            _ = repair.tick() => true,
+        };
+        let Some(members) = nodes.listed.as_ref().filter(|_| changed) else { continue };
+        if let Err(error) = apply(&netlink, members, &options).await {
+            warn!("the pod network is not up to date: {error:#}");
+        }
+    }
+}
+
+/// The nodes as last listed. Nothing is removed from the kernel on the word of half a list.
+#[derive(Default)]
+struct Nodes {
+    listed: Option<BTreeMap<String, Member>>,
+    listing: BTreeMap<String, Member>,
+}
+
+impl Nodes {
+    /// Returns whether the pod network is affected.
+    fn observe(&mut self, event: Event<Node>) -> bool {
+        match (event, &mut self.listed) {
+            (Event::Init, _) => self.listing.clear(),
+            (Event::InitApply(node), _) => drop(self.listing.insert(node.name_any(), Member::from(&node))),
+            (Event::InitDone, listed) => {
+                *listed = Some(std::mem::take(&mut self.listing));
+                return true;
+            }
+            (Event::Apply(node), Some(listed)) => {
+                let member = Member::from(&node);
+                return listed.insert(node.name_any(), member.clone()) != Some(member);
+            }
+            (Event::Delete(node), Some(listed)) => return listed.remove(&node.name_any()).is_some(),
+            (Event::Apply(_) | Event::Delete(_), None) => {}
+        }
+        false
+    }
+}
+
+async fn apply(netlink: &Netlink, members: &BTreeMap<String, Member>, options: &Options) -> anyhow::Result<()> {
+    let plan = routes::plan(members, options.node.as_deref(), &netlink.node_routes().await?);
+    // One unreachable node must not keep the others from being routed.
+    for route in plan.delete {
+        netlink.delete_node_route(route).await.unwrap_or_else(|error| warn!("{error}"));
+    }
+    for route in plan.add {
+        netlink.add_node_route(route).await.unwrap_or_else(|error| warn!("{error} via {}", route.via));
+    }
+    let own = options.node.as_ref().and_then(|name| members.get(name)).filter(|own| !own.pod_ranges.is_empty());
+    let Some(own) = own else { return Ok(()) };
+    let mtu = match own.addresses.first() {
+        Some(&address) => netlink.mtu_at(address).await?,
+        None => None,
+    };
+    let ranges = own.pod_ranges.iter().copied().map(Range::try_from).collect::<Result<_, _>>()?;
+    let network = Network { ranges, mtu: mtu.unwrap_or(DEFAULT_MTU), state_dir: default_state_dir() };
+    let folder = &options.cni_conf_dir;
+    publish(folder, network).with_context(|| format!("cannot write the CNI configuration in {}", folder.display()))
+}
+
+/// The runtime watches the folder, so the file appears whole and only when it changes.
+fn publish(folder: &Path, network: Network) -> std::io::Result<()> {
+    let (path, text) = (folder.join("10-keelson.conflist"), format!("{:#}\n", network.into_list()));
+    if std::fs::read_to_string(&path).is_ok_and(|present| present == text) {
+        return Ok(());
+    }
+    std::fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(text.as_bytes())?;
+    file.persist(&path)?;
+    info!(path = %path.display(), "wrote the CNI configuration");
+    Ok(())
+}
