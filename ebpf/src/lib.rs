@@ -1,1 +1,18 @@
 //! The compiled kernel programs and the map types that they share with the proxy.
+//!
+//! `cargo xtask bpf` builds [`OBJECT`] from `programs/`. It is committed, so that using Keelson takes no BPF toolchain.
+
+#![no_std]
+
+mod layout;
+
+pub use layout::*;
+
+/// An ELF parser reads its headers in place.
+#[repr(C, align(8))]
+struct Aligned<T: ?Sized>(T);
+
+static ALIGNED: &Aligned<[u8]> = &Aligned(*include_bytes!("../programs.o"));
+
+/// The programs and the definitions of their maps, as one ELF object.
+pub static OBJECT: &[u8] = &ALIGNED.0;
