@@ -1,0 +1,108 @@
+//! Follows a claim to the folder of its local or hostPath PersistentVolume.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{HostPathVolumeSource, PersistentVolume, PersistentVolumeClaim, Pod, PodSpec};
+use kube::{Api, Client, ResourceExt};
+
+use crate::error::{Error, Result, blocking};
+use crate::payload::fs_group;
+use crate::{Backing, host_path, tree};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub(crate) struct Claim {
+    pub(crate) name: String,
+    pub(crate) read_only: bool,
+    /// A generic ephemeral volume may only use the claim that was made for its pod.
+    pub(crate) must_be_owned: bool,
+}
+
+impl Claim {
+    pub(crate) async fn prepare(
+        &self,
+        client: Option<&Client>,
+        pod: &Pod,
+        spec: &PodSpec,
+    ) -> Result<(PathBuf, Backing)> {
+        let what = || format!("persistentvolumeclaim {:?}", self.name);
+        let client = client.ok_or_else(|| Error::standalone(what()))?;
+        let fetched = tokio::time::timeout(PATIENCE, self.fetch(client, pod)).await;
+        let (source, backing) = fetched.map_err(|_| Error::Fetch { what: what(), cause: "timed out".into() })??;
+
+        let group = fs_group(spec).filter(|_| backing == Backing::Local && !self.read_only);
+        let policy = spec.security_context.as_ref().and_then(|context| context.fs_group_change_policy.as_deref());
+        let only_on_root_mismatch = policy == Some("OnRootMismatch");
+        blocking(move || {
+            if backing == Backing::Local && !Path::new(&source.path).is_dir() {
+                return Err(Error::Invalid(format!("the local volume's path {:?} is not a directory", source.path)));
+            }
+            let path = host_path::prepare(&source)?;
+            group.map_or(Ok(()), |group| tree::hand_to_group(&path, group, only_on_root_mismatch))?;
+            Ok((path, backing))
+        })
+        .await
+    }
+
+    async fn fetch(&self, client: &Client, pod: &Pod) -> Result<(HostPathVolumeSource, Backing)> {
+        let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
+        let failed = |kind: &str, name: &str, error| Error::fetch(format!("{kind} {name:?}"), &error);
+        let claim = claims.get(&self.name).await.map_err(|error| failed("persistentvolumeclaim", &self.name, error))?;
+        let name = self.bound_volume(&claim, pod)?;
+        let volume = Api::<PersistentVolume>::all(client.clone()).get(name).await;
+        source_of(volume.map_err(|error| failed("persistentvolume", name, error))?, &claim)
+    }
+
+    fn bound_volume<'a>(&self, claim: &'a PersistentVolumeClaim, pod: &Pod) -> Result<&'a str> {
+        let refuse = |why: &str| Error::Invalid(format!("persistentvolumeclaim {:?} {why}", self.name));
+        let is_owned = claim.owner_references().iter().any(|owner| Some(&owner.uid) == pod.metadata.uid.as_ref());
+        if self.must_be_owned && !is_owned {
+            return Err(refuse("was not created for this pod"));
+        }
+        let name = claim.spec.as_ref().and_then(|spec| spec.volume_name.as_deref());
+        name.filter(|name| !name.is_empty()).ok_or_else(|| refuse("is not bound"))
+    }
+}
+
+fn source_of(volume: PersistentVolume, claim: &PersistentVolumeClaim) -> Result<(HostPathVolumeSource, Backing)> {
+    let (name, spec) = (volume.name_any(), volume.spec.unwrap_or_default());
+    // Anyone may write a volume's name into a claim; only the volume's own reference shows that they are bound.
+    if spec.claim_ref.and_then(|reference| reference.uid).is_none_or(|uid| Some(uid) != claim.uid()) {
+        return Err(Error::Invalid(format!("persistentvolume {name:?} is not bound to claim {:?}", claim.name_any())));
+    }
+    if spec.volume_mode.as_deref() == Some("Block") {
+        return Err(Error::Unsupported(format!("the volumeMode Block of persistentvolume {name:?}")));
+    }
+    if spec.mount_options.is_some_and(|options| !options.is_empty()) {
+        return Err(Error::Unsupported(format!("the field mountOptions of persistentvolume {name:?}")));
+    }
+    match (spec.local, spec.host_path) {
+        (Some(local), _) => Ok((HostPathVolumeSource { path: local.path, type_: None }, Backing::Local)),
+        (_, Some(host_path)) => Ok((host_path, Backing::HostPath)),
+        _ => Err(Error::Unsupported(format!("persistentvolume {name:?}, which is neither local nor hostPath,"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::from_json;
+
+    #[test]
+    fn only_a_local_or_host_volume_that_points_back_at_the_claim_is_used() {
+        let claim = from_json(json!({"metadata": {"name": "c", "uid": "1"}}));
+        for (spec, expected) in [
+            (json!({"claimRef": {"uid": "1"}, "local": {"path": "/d"}}), Some(Backing::Local)),
+            (json!({"claimRef": {"uid": "1"}, "hostPath": {"path": "/d"}}), Some(Backing::HostPath)),
+            (json!({"claimRef": {"uid": "2"}, "local": {"path": "/d"}}), None),
+            (json!({"local": {"path": "/d"}}), None),
+            (json!({"claimRef": {"uid": "1"}, "nfs": {}}), None),
+        ] {
+            let found = source_of(from_json(json!({"spec": spec})), &claim);
+            assert_eq!(found.ok().map(|(_, backing)| backing), expected, "{spec}");
+        }
+    }
+}
