@@ -1,1 +1,36 @@
-//! The iptables, nftables and IPVS dataplanes.
+//! The iptables and nftables dataplanes.
+//!
+//! Both pick a backend for a flow's first packet in the NAT hooks, and leave the rest of the flow to conntrack. Each is
+//! a `Ruleset` for one address family; `Netfilter` joins two of those into a dataplane. A frontend becomes rules or set
+//! elements through a pure function, and comes back from the kernel through its inverse.
+
+pub mod conntrack;
+mod dataplane;
+mod iptables;
+mod netlink;
+mod nftables;
+#[cfg(test)]
+mod samples;
+
+/// One `iptables-restore --noflush` for each batch, and a dispatch tree over address prefixes.
+pub type Iptables = dataplane::Netfilter<iptables::Tables>;
+
+/// One table for each family, programmed over netlink: a change touches set elements only.
+pub type Nftables = dataplane::Netfilter<nftables::Table>;
+
+/// The packet mark that asks for masquerade. It is kube-proxy's, which network plugins know to avoid.
+const MASQUERADE_MARK: u32 = 0x4000;
+
+/// The version of the layout in the kernel, kept in the name of an empty chain.
+const FORMAT: &str = "1";
+
+/// Refuses rules that a later release wrote, whose meaning this one cannot know.
+fn check_format<'a>(chains: impl IntoIterator<Item = &'a String>, prefix: &str) -> keelson_dataplane::Result<()> {
+    match chains.into_iter().filter_map(|chain| chain.strip_prefix(prefix)).find(|format| *format != FORMAT) {
+        Some(format) => Err(keelson_dataplane::Error::failed(
+            "adopt the rules in the kernel",
+            format!("their format is {format}, not {FORMAT}; `keelson proxy cleanup` removes them"),
+        )),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,154 @@
+//! What the two modes share: the split by address family, and conntrack.
+
+use keelson_dataplane::{
+    Change, Dataplane, Error, Family, FrontendKey, Frontends, KernelEntry, Mode, Presence, Rejected, Result, Settings,
+};
+
+use crate::conntrack;
+
+/// One mode's rules for one address family. The methods mean what they mean on [`Dataplane`].
+pub trait Ruleset: Send {
+    const MODE: Mode;
+
+    fn new(family: Family) -> Self;
+    fn probe(&mut self) -> Result<()>;
+    fn presence(&mut self) -> Result<Presence>;
+    fn sync(&mut self, settings: &Settings, frontends: Frontends) -> Result<()>;
+    fn apply(&mut self, settings: &Settings, changes: &[&Change]) -> Result<()>;
+    fn is_intact(&mut self) -> Result<bool>;
+    fn read(&mut self) -> Result<Frontends>;
+    fn entries(&mut self, key: &FrontendKey) -> Result<Vec<KernelEntry>>;
+    /// Leaves only a NAT hook, without which conntrack would stop translating the flows that it has.
+    fn drain(&mut self) -> Result<()>;
+    fn cleanup(&mut self) -> Result<()>;
+}
+
+struct Half<R> {
+    family: Family,
+    rules: R,
+    /// A family gets no rules until something uses it: its part of netfilter may not even exist.
+    in_use: bool,
+}
+
+pub struct Netfilter<R> {
+    halves: [Half<R>; 2],
+    settings: Settings,
+}
+
+impl<R: Ruleset> Default for Netfilter<R> {
+    fn default() -> Self {
+        let halves = Family::ALL.map(|family| Half { family, rules: R::new(family), in_use: false });
+        Self { halves, settings: Settings::default() }
+    }
+}
+
+impl<R: Ruleset> Netfilter<R> {
+    fn each_present(&mut self, mut act: impl FnMut(&mut Half<R>) -> Result<()>) -> Result<()> {
+        for half in &mut self.halves {
+            if half.rules.presence()? != Presence::Absent {
+                act(half)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<R: Ruleset> Dataplane for Netfilter<R> {
+    fn mode(&self) -> Mode {
+        R::MODE
+    }
+
+    fn probe(&mut self) -> Result<()> {
+        let [v4, v6] = &mut self.halves;
+        v4.rules.probe().or_else(|error| v6.rules.probe().map_err(|_| Error::unavailable(R::MODE, error)))
+    }
+
+    fn presence(&mut self) -> Result<Presence> {
+        let [v4, v6] = &mut self.halves;
+        let found = [v4.rules.presence()?, v6.rules.presence()?];
+        let strongest = [Presence::Active, Presence::Draining].into_iter().find(|presence| found.contains(presence));
+        Ok(strongest.unwrap_or(Presence::Absent))
+    }
+
+    fn sync(&mut self, settings: &Settings, frontends: &Frontends) -> Result<Vec<Rejected>> {
+        self.settings = settings.clone();
+        for half in &mut self.halves {
+            let own = frontends.iter().filter(|(key, _)| key.family() == half.family);
+            let own: Frontends = own.map(|(key, frontend)| (*key, frontend.clone())).collect();
+            half.in_use = !own.is_empty()
+                || settings.cluster_cidrs.iter().any(|cidr| Family::of(cidr.addr()) == half.family)
+                || half.rules.presence()? != Presence::Absent;
+            if half.in_use {
+                half.rules.sync(settings, own)?;
+            }
+        }
+        conntrack::tolerate_segments_out_of_window();
+        Ok(Vec::new())
+    }
+
+    fn apply(&mut self, changes: &[Change]) -> Result<Vec<Rejected>> {
+        for half in &mut self.halves {
+            let own: Vec<_> = changes.iter().filter(|change| change.key.family() == half.family).collect();
+            if own.is_empty() {
+                continue;
+            }
+            if !half.in_use {
+                half.rules.sync(&self.settings, Frontends::new())?;
+                half.in_use = true;
+            }
+            half.rules.apply(&self.settings, &own)?;
+        }
+        Ok(Vec::new())
+    }
+
+    fn forget_stale_flows(&mut self, changes: &[Change]) -> Result<()> {
+        conntrack::forget_stale_flows(changes)
+    }
+
+    fn is_intact(&mut self) -> Result<bool> {
+        for half in self.halves.iter_mut().filter(|half| half.in_use) {
+            if !half.rules.is_intact()? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn read(&mut self) -> Result<Frontends> {
+        let mut frontends = Frontends::new();
+        self.each_present(|half| half.rules.read().map(|mut own| frontends.append(&mut own)))?;
+        Ok(frontends)
+    }
+
+    fn entries(&mut self, key: &FrontendKey) -> Result<Vec<KernelEntry>> {
+        let mut entries = Vec::new();
+        self.each_present(|half| {
+            if half.family == key.family() {
+                entries = half.rules.entries(key)?;
+            }
+            Ok(())
+        })?;
+        Ok(entries)
+    }
+
+    fn drain(&mut self) -> Result<()> {
+        self.each_present(|half| half.rules.drain())?;
+        *self = Self::default();
+        Ok(())
+    }
+
+    fn open_flows(&mut self) -> Result<usize> {
+        conntrack::open_translated_flows()
+    }
+
+    fn cleanup(&mut self) -> Result<()> {
+        for half in &mut self.halves {
+            // Not by presence: a damaged ruleset may have lost the very chain that tells of it.
+            if half.rules.probe().is_ok() {
+                half.rules.cleanup()?;
+            }
+        }
+        *self = Self::default();
+        Ok(())
+    }
+}

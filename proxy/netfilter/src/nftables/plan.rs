@@ -1,0 +1,128 @@
+//! What a change means for the table, given what the table holds.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use keelson_dataplane::{Frontend, FrontendKey, Frontends};
+
+use super::chains::Shared;
+use super::elements::{Element, elements_of};
+use super::shape::Shape;
+
+/// Counts the frontends that need each shared thing.
+struct Users<T> {
+    counts: BTreeMap<T, u32>,
+    /// Whether each thing touched since the last `settle` existed then.
+    touched: BTreeMap<T, bool>,
+}
+
+impl<T> Default for Users<T> {
+    fn default() -> Self {
+        Self { counts: BTreeMap::new(), touched: BTreeMap::new() }
+    }
+}
+
+impl<T: Copy + Ord> Users<T> {
+    fn count(&mut self, thing: T, by: i32) {
+        let count = self.counts.entry(thing).or_default();
+        self.touched.entry(thing).or_insert(*count > 0);
+        *count = count.saturating_add_signed(by);
+    }
+
+    /// What came into use and what went out of use.
+    fn settle(&mut self) -> (Vec<T>, Vec<T>) {
+        let (mut came, mut went) = (Vec::new(), Vec::new());
+        for (thing, existed) in std::mem::take(&mut self.touched) {
+            if self.counts.get(&thing) == Some(&0) {
+                self.counts.remove(&thing);
+                went.extend(existed.then_some(thing));
+            } else if !existed {
+                came.push(thing);
+            }
+        }
+        (came, went)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Plan {
+    pub(super) add_chains: Vec<Shared>,
+    pub(super) delete: Vec<Element>,
+    pub(super) add: Vec<Element>,
+    pub(super) delete_chains: Vec<Shared>,
+}
+
+#[derive(Default)]
+pub(super) struct Installed {
+    pub(super) frontends: Frontends,
+    chains: Users<Shared>,
+    hairpins: Users<IpAddr>,
+}
+
+impl Installed {
+    /// Records the changes as made.
+    pub(super) fn plan(&mut self, changes: impl IntoIterator<Item = (FrontendKey, Option<Frontend>)>) -> Plan {
+        let mut plan = Plan::default();
+        for (key, frontend) in changes {
+            let old = self.frontends.remove(&key).map_or_else(Vec::new, |old| self.count(key, &old, -1));
+            let new = frontend.as_ref().map_or_else(Vec::new, |new| self.count(key, new, 1));
+            plan.delete.extend(old.iter().filter(|element| new.binary_search(element).is_err()).cloned());
+            plan.add.extend(new.into_iter().filter(|element| old.binary_search(element).is_err()));
+            self.frontends.extend(frontend.map(|frontend| (key, frontend)));
+        }
+        let (came, went) = self.hairpins.settle();
+        plan.add.extend(came.into_iter().map(Element::Hairpin));
+        plan.delete.extend(went.into_iter().map(Element::Hairpin));
+        (plan.add_chains, plan.delete_chains) = self.chains.settle();
+        plan
+    }
+
+    fn count(&mut self, key: FrontendKey, frontend: &Frontend, by: i32) -> Vec<Element> {
+        self.chains.count(Shared::Shape(Shape::of(frontend)), by);
+        if let Some(seconds) = frontend.affinity_seconds {
+            self.chains.count(Shared::Remember(seconds), by);
+        }
+        frontend.backends().for_each(|backend| self.hairpins.count(backend.ip, by));
+        elements_of(key, frontend)
+    }
+
+    /// A few elements that are gone if somebody flushed a set.
+    pub(super) fn witnesses(&self) -> Vec<Element> {
+        let served = self.frontends.iter().find(|(_, frontend)| frontend.backends().next().is_some());
+        let first = served.or(self.frontends.first_key_value());
+        let mut elements = first.map_or_else(Vec::new, |(key, frontend)| elements_of(*key, frontend));
+        elements.extend(self.hairpins.counts.keys().next().copied().map(Element::Hairpin));
+        elements.dedup_by_key(|element| element.set());
+        elements
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use keelson_dataplane::{Family, diff};
+
+    use super::*;
+    use crate::samples;
+
+    #[test]
+    fn any_run_of_changes_leaves_what_a_fresh_start_would() {
+        let mut rng = fastrand::Rng::with_seed(2);
+        let pool = samples::frontends(&mut rng, Family::V4, 12);
+        let (mut installed, mut elements, mut chains) = (Installed::default(), BTreeSet::new(), BTreeSet::new());
+        for _ in 0..100 {
+            let pick = |key: &FrontendKey| Some((*key, pool.values().nth(rng.usize(..16))?.clone()));
+            let wanted: Frontends = pool.keys().filter_map(pick).collect();
+            let plan = installed.plan(diff(&installed.frontends, &wanted).into_iter().map(|c| (c.key, c.frontend)));
+            assert!(plan.add_chains.into_iter().all(|chain| chains.insert(chain)));
+            assert!(plan.delete.iter().all(|element| elements.remove(element)));
+            assert!(plan.add.into_iter().all(|element| elements.insert(element)));
+            assert!(plan.delete_chains.iter().all(|chain| chains.remove(chain)));
+
+            let fresh = Installed::default().plan(wanted.into_iter().map(|(key, frontend)| (key, Some(frontend))));
+            assert_eq!(elements, BTreeSet::from_iter(fresh.add));
+            assert_eq!(chains, BTreeSet::from_iter(fresh.add_chains));
+        }
+    }
+}
