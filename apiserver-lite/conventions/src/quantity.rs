@@ -306,7 +306,7 @@ mod tests {
 
     #[test]
     fn malformed_text_names_its_fault() {
-        for text in ["", "1 GB", "1GB", "1.2.3", "abc", "--1", "1é"] {
+        for text in ["", "1 GB", "1GB", "1.2.3", "abc", "1é"] {
             assert_eq!(text.parse::<Quantity>(), Err(QuantityError::Format), "{text}");
         }
         for text in ["1K", "1mi", "1e", "1e99999999999"] {

@@ -1,0 +1,206 @@
+//! HorizontalPodAutoscalers. They are stored as `autoscaling/v2`; `v1` shows their CPU target.
+
+use itertools::Itertools;
+use keelson_conventions::names;
+use serde_json::{Value, json};
+
+use crate::check::Field;
+use crate::json::{Json, JsonMut};
+use crate::resource::View;
+use crate::rules::Rules;
+use crate::table::{AGE, NONE, Row, UNKNOWN, UNSET, computed, number, text};
+
+const DEFAULT_CPU_PERCENT: i64 = 80;
+/// Each type of metric, and the field that describes it.
+const SOURCES: [(&str, &str); 5] = [
+    ("ContainerResource", "containerResource"),
+    ("External", "external"),
+    ("Object", "object"),
+    ("Pods", "pods"),
+    ("Resource", "resource"),
+];
+/// What `v1` has no field for travels in annotations, so that a `v1` client's update loses nothing.
+const CARRIED: [(&str, &str); 4] = [
+    ("spec.metrics", "autoscaling.alpha.kubernetes.io/metrics"),
+    ("spec.behavior", "autoscaling.alpha.kubernetes.io/behavior"),
+    ("status.currentMetrics", "autoscaling.alpha.kubernetes.io/current-metrics"),
+    ("status.conditions", "autoscaling.alpha.kubernetes.io/conditions"),
+];
+/// For the spec and the status: the list of metrics, the `v1` field, and where a metric holds its percentage.
+const CPU: [(&str, &str, &str); 2] = [
+    ("spec.metrics", "spec.targetCPUUtilizationPercentage", "resource.target.averageUtilization"),
+    ("status.currentMetrics", "status.currentCPUUtilizationPercentage", "resource.current.averageUtilization"),
+];
+
+pub(crate) const VIEW: View = View {
+    of: "horizontalpodautoscalers.autoscaling",
+    api_version: "autoscaling/v2",
+    to_stored: to_v2,
+    from_stored: to_v1,
+};
+
+const ANY_VERSION: Rules = Rules {
+    complete_status: |status| status.fill("desiredReplicas", 0),
+    warnings: |_| vec!["Keelson's controllers include no autoscaler: this object changes no replica count".into()],
+    columns: &[
+        computed("Reference", |row| {
+            format!("{}/{}", row.text("spec.scaleTargetRef.kind"), row.text("spec.scaleTargetRef.name"))
+        }),
+        computed("Targets", targets).or(NONE),
+        text("MinPods", "spec.minReplicas").or(UNSET),
+        number("MaxPods", "spec.maxReplicas"),
+        number("Replicas", "status.currentReplicas"),
+        AGE,
+    ],
+    ..Rules::PLAIN
+};
+
+pub(crate) static V2: Rules =
+    Rules { default, validate: |autoscaler| validate(&autoscaler.field("spec")), ..ANY_VERSION };
+
+pub(crate) static V1: Rules = Rules {
+    default: |autoscaler| autoscaler.fill("spec.minReplicas", 1),
+    validate: |autoscaler| validate(&autoscaler.field("spec").showing(&as_v2(autoscaler)["spec"])),
+    ..ANY_VERSION
+};
+
+fn cpu_metric(path: &str, percent: Value) -> Value {
+    let mut metric = json!({"type": "Resource", "resource": {"name": "cpu"}});
+    metric.set(path, percent);
+    if metric.has("resource.target") {
+        metric.set("resource.target.type", "Utilization");
+    }
+    metric
+}
+
+fn default(autoscaler: &mut Value) {
+    autoscaler.fill("spec.minReplicas", 1);
+    let (metrics, _, percent) = CPU[0];
+    autoscaler.fill(metrics, json!([cpu_metric(percent, DEFAULT_CPU_PERCENT.into())]));
+    let Some(behavior) = autoscaler.at_mut("spec.behavior") else { return };
+    let policy = |kind, value| json!({"type": kind, "value": value, "periodSeconds": 15});
+    behavior.fill("scaleUp.stabilizationWindowSeconds", 0);
+    behavior.fill("scaleUp.selectPolicy", "Max");
+    behavior.fill("scaleUp.policies", json!([policy("Pods", 4), policy("Percent", 100)]));
+    behavior.fill("scaleDown.selectPolicy", "Max");
+    behavior.fill("scaleDown.policies", json!([policy("Percent", 100)]));
+}
+
+fn to_v1(autoscaler: &mut Value) {
+    for (list, field, percent) in CPU {
+        let Value::Array(mut metrics) = autoscaler.remove(list) else { continue };
+        if let Some(cpu) =
+            metrics.iter().position(|metric| metric.text("resource.name") == "cpu" && metric.has(percent))
+        {
+            autoscaler.set(field, metrics.remove(cpu).remove(percent));
+        }
+        autoscaler.set(list, Some(metrics).filter(|rest| !rest.is_empty()));
+    }
+    for (path, key) in CARRIED {
+        if let Some(value) = Some(autoscaler.remove(path)).filter(|value| !value.is_null()) {
+            autoscaler.map("metadata.annotations").insert(key.into(), value.to_string().into());
+        }
+    }
+    autoscaler.fill("status.currentReplicas", 0);
+}
+
+fn to_v2(autoscaler: &mut Value) {
+    for (path, key) in CARRIED {
+        let carried = autoscaler.map("metadata.annotations").remove(key).unwrap_or_default();
+        let parsed = serde_json::from_str::<Value>(carried.text("")).ok();
+        autoscaler.set(
+            path,
+            parsed.filter(|value| if path == "spec.behavior" { value.is_object() } else { value.is_array() }),
+        );
+    }
+    if autoscaler.lacks("metadata.annotations") {
+        autoscaler.remove("metadata.annotations");
+    }
+    for (list, field, percent) in CPU {
+        if let Some(value) = Some(autoscaler.remove(field)).filter(|value| !value.is_null()) {
+            autoscaler.push(list, cpu_metric(percent, value));
+        }
+    }
+    if autoscaler.int("status.currentReplicas") == 0 {
+        autoscaler.remove("status.currentReplicas");
+    }
+    default(autoscaler);
+}
+
+fn as_v2(autoscaler: &Value) -> Value {
+    let mut autoscaler = autoscaler.clone();
+    if autoscaler["apiVersion"] == "autoscaling/v1" {
+        to_v2(&mut autoscaler);
+    }
+    autoscaler
+}
+
+fn validate(spec: &Field) {
+    spec.field("minReplicas").at_least(1);
+    let most = spec.field("maxReplicas");
+    if most.int("") < 1 {
+        most.invalid("must be greater than 0");
+    }
+    if most.int("") < spec.int("minReplicas") {
+        most.invalid("must be greater than or equal to `minReplicas`");
+    }
+    spec.field("scaleTargetRef.kind").require_shaped(names::path_segment);
+    spec.field("scaleTargetRef.name").require_shaped(names::path_segment);
+    spec.each("metrics").for_each(|each| metric(&each));
+    for rules in [spec.field("behavior.scaleUp"), spec.field("behavior.scaleDown")] {
+        rules.field("stabilizationWindowSeconds").between(0, 3600);
+        rules.field("selectPolicy").one_of(&["Disabled", "Max", "Min"]);
+        for policy in rules.each("policies") {
+            policy.field("type").one_of(&["Percent", "Pods"]);
+            policy.field("value").at_least(1);
+            policy.field("periodSeconds").between(1, 1800);
+        }
+    }
+}
+
+fn metric(metric: &Field) {
+    metric.field("type").require_one_of(&SOURCES.map(|(kind, _)| kind));
+    for (kind, path) in SOURCES {
+        let source = metric.field(path);
+        if metric.text("type") != kind {
+            source.forbid("must populate the given metric source only");
+        } else if source.is_set() {
+            source.field(if kind.ends_with("Resource") { "name" } else { "metric.name" }).require();
+            source.field("target.type").require_one_of(&["Utilization", "Value", "AverageValue"]);
+            source.field("target.averageUtilization").at_least(1);
+            if source.entries("target").iter().all(|(name, _)| *name == "type") {
+                source.field("target").required("must set either a target raw value or a target utilization");
+            }
+        } else {
+            source.required("must populate information for the given metric source");
+        }
+    }
+}
+
+fn targets(row: &Row) -> String {
+    const SHOWN: usize = 2;
+    let autoscaler = as_v2(row);
+    let metrics = autoscaler.items("spec.metrics").iter().enumerate();
+    let all =
+        metrics.map(|(index, metric)| progress(metric, &autoscaler.at("status.currentMetrics")[index])).collect_vec();
+    let shown = all.iter().take(SHOWN).join(", ");
+    if all.len() > SHOWN { format!("{shown} + {} more...", all.len() - SHOWN) } else { shown }
+}
+
+/// As in `cpu: 12%/80%`.
+fn progress(metric: &Value, status: &Value) -> String {
+    let Some((kind, path)) = SOURCES.into_iter().find(|(kind, _)| metric["type"] == *kind) else {
+        return "<unknown type>".into();
+    };
+    let (target, current) = (&metric[path]["target"], &status[path]["current"]);
+    let measure =
+        ["averageValue", "averageUtilization"].into_iter().find(|measure| target.has(measure)).unwrap_or("value");
+    let unit = if measure == "averageUtilization" { "%" } else { "" };
+    let [current, target] = [current, target]
+        .map(|side| if side.has(measure) { format!("{}{unit}", side.shown(measure)) } else { UNKNOWN.into() });
+    match kind {
+        "Resource" | "ContainerResource" => format!("{}: {current}/{target}", metric[path].text("name")),
+        "External" | "Object" if measure == "averageValue" => format!("{current}/{target} (avg)"),
+        _ => format!("{current}/{target}"),
+    }
+}
