@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::BPF_NOEXIST;
 
 use crate::balance::{connection_closed, connection_opened};
-use crate::layout::{Expiry, Flow, Pair, Phase, TCP, Tuple, UDP};
+use crate::layout::{Expiry, Flow, Hook, Pair, Phase, TCP, Tuple, UDP};
 use crate::maps::{FLOWS, MEMBERS, count, find, now, random};
 use crate::packet::{Kind, Packet};
 use crate::skb::Skb;
@@ -19,6 +19,10 @@ pub fn follow(packet: &Packet, found: &mut Flow) -> bool {
     *found = *flow;
     if packet.opens && is_over(&packet.tuple, found) {
         forget(&packet.tuple);
+        if found.flags & (Flow::MASQUERADE | Flow::REPLY | Flow::REROUTED) == Flow::MASQUERADE {
+            found.to.hook = Hook::EGRESS;
+            forget(&found.to);
+        }
         return false;
     }
     flow.seen = now();

@@ -68,8 +68,9 @@ pub fn find<K, V>(map: &'static impl MapDef<Key = K, Value = V>, key: &K) -> Opt
 /// Adds atomically, and returns the value before.
 #[inline(always)]
 pub fn add(counter: &mut u64, amount: i64) -> u64 {
+    // With a relaxed ordering LLVM 22 picks the instruction that returns nothing, and goes on as if it had.
     // SAFETY: a reference is valid and aligned.
-    unsafe { atomic_xadd::<_, _, { AtomicOrdering::Relaxed }>(counter, amount as u64) }
+    unsafe { atomic_xadd::<_, _, { AtomicOrdering::SeqCst }>(counter, amount as u64) }
 }
 
 #[inline(always)]

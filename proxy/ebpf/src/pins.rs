@@ -8,8 +8,9 @@
 
 use std::hash::{DefaultHasher, Hasher};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::{fs, io, thread};
 
 use aya::programs::{Program, ProgramError};
 use aya::{EbpfLoader, VerifierLogLevel};
@@ -122,12 +123,18 @@ impl Pins {
         loader.map_max_entries("slots", backends).map_max_entries("members", backends);
         loader.map_max_entries("ranges", backends).map_max_entries("flows", flow_entries);
         let mut object = loader.load(OBJECT).step(|| "make the BPF maps".into())?;
-        for (name, program) in object.programs_mut() {
-            verify(program).step(|| format!("load the BPF program `{name}`"))?;
-            let path = self.programs.join(name);
-            program.pin(&path).step(|| format!("pin {}", path.display()))?;
-        }
-        Ok(())
+        // The verifier takes most of a first start, and works on each program alone.
+        thread::scope(|scope| {
+            let start = |(name, program)| scope.spawn(move || self.load_program(name, program));
+            let loads: Vec<_> = object.programs_mut().map(start).collect();
+            loads.into_iter().try_for_each(|load| load.join().unwrap_or_else(|panic| resume_unwind(panic)))
+        })
+    }
+
+    fn load_program(&self, name: &str, program: &mut Program) -> Result<()> {
+        verify(program).step(|| format!("load the BPF program `{name}`"))?;
+        let path = self.programs.join(name);
+        program.pin(&path).step(|| format!("pin {}", path.display()))
     }
 
     pub(crate) fn remove(&self) -> Result<()> {
