@@ -1,0 +1,63 @@
+//! Finds the node that a connection meets first, and asks its proxy.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use keelson_dataplane::FrontendKey;
+use kube::{Api, ResourceExt};
+
+use super::proxies::{Proxies, api_error};
+use crate::node::addresses;
+use crate::query::{Explanation, Query};
+
+pub(super) async fn run(
+    proxies: &Proxies,
+    frontend: FrontendKey,
+    from: Option<&str>,
+    namespace: &str,
+    node: Option<&str>,
+) -> Result<Explanation> {
+    let nodes = proxies.nodes(None).await?;
+    let holder = |ip: IpAddr| nodes.iter().find(|node| holds(node, ip)).map(ResourceExt::name_any);
+    let (source, home) = match from.map(|from| (from, from.parse::<IpAddr>())) {
+        None => (None, None),
+        Some((_, Ok(ip))) => (Some(ip.to_canonical()), holder(ip.to_canonical())),
+        Some((name, _)) => match nodes.iter().find(|node| node.name_any() == name) {
+            Some(node) => {
+                let own = addresses(node).map(|(_, ip)| ip).find(|ip| ip.is_ipv4() == frontend.ip.is_ipv4());
+                (own, Some(name.to_owned()))
+            }
+            None => locate_pod(proxies, name, namespace, &frontend).await?,
+        },
+    };
+    ensure!(source.is_none_or(|ip| ip.is_ipv4() == frontend.ip.is_ipv4()), "the source is not of the address's family");
+    // A node's address is translated by that node, wherever the client is.
+    let met = node.map(Into::into).or(holder(frontend.ip)).or(home).or(nodes.first().map(ResourceExt::name_any));
+    proxies.ask(&met.unwrap_or_default(), &Query::Explain { frontend, source }).await
+}
+
+fn holds(node: &Node, ip: IpAddr) -> bool {
+    let mut pod_cidrs = node.spec.iter().flat_map(|spec| spec.pod_cidrs.iter().flatten());
+    addresses(node).any(|(_, own)| own == ip)
+        || pod_cidrs.any(|cidr| cidr.parse().is_ok_and(|cidr: IpNet| cidr.contains(&ip)))
+}
+
+/// The pod's address in the frontend's family, and its node.
+async fn locate_pod(
+    proxies: &Proxies,
+    name: &str,
+    namespace: &str,
+    frontend: &FrontendKey,
+) -> Result<(Option<IpAddr>, Option<String>)> {
+    let (namespace, name) = name.split_once('/').unwrap_or((namespace, name));
+    let pod = Api::<Pod>::namespaced(proxies.client.clone(), namespace).get_opt(name).await.map_err(api_error)?;
+    let pod =
+        pod.with_context(|| format!("{name:?} is not an address, a node, or a pod in the namespace {namespace}"))?;
+    let listed = pod.status.iter().flat_map(|status| status.pod_ips.iter().flatten());
+    let ip = listed.filter_map(|entry| entry.ip.parse().ok()).find(|ip: &IpAddr| ip.is_ipv4() == frontend.ip.is_ipv4());
+    let ip =
+        ip.with_context(|| format!("the pod {namespace}/{name} has no address in the family of {}", frontend.ip))?;
+    Ok((Some(ip), pod.spec.and_then(|spec| spec.node_name)))
+}

@@ -1,0 +1,155 @@
+//! The node's dataplanes: one active, and perhaps some still draining after a switch.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, bail, ensure};
+use keelson_dataplane::{Change, Dataplane, Error, Frontends, Mode, Presence, Protocol, Rejected, Settings, diff};
+use keelson_dataplane_ebpf::Ebpf;
+use keelson_dataplane_netfilter::{Iptables, Nftables};
+
+use crate::config::Config;
+
+pub(crate) struct Dataplanes {
+    all: BTreeMap<Mode, Box<dyn Dataplane>>,
+    active: Mode,
+    /// With the flows that each last had.
+    draining: BTreeMap<Mode, usize>,
+    /// Earlier modes that may still take new flows.
+    to_drain: BTreeSet<Mode>,
+}
+
+/// Conntrack carries a flow for as long as any NAT hook stays, whoever picked its backend.
+fn is_carried_by_conntrack(mode: Mode) -> bool {
+    matches!(mode, Mode::Iptables | Mode::Nftables)
+}
+
+impl Dataplanes {
+    pub(crate) fn of_this_node(config: &Config) -> Self {
+        let ebpf = Ebpf::new(keelson_dataplane_ebpf::Config::new(config.cgroup_path.clone()));
+        Self::new(vec![Box::new(ebpf), Box::<Iptables>::default(), Box::<Nftables>::default()], config.mode)
+    }
+
+    pub(crate) fn new(all: Vec<Box<dyn Dataplane>>, active: Mode) -> Self {
+        let all: BTreeMap<_, _> = all.into_iter().map(|dataplane| (dataplane.mode(), dataplane)).collect();
+        // An earlier process may have run in any mode, or died halfway through a switch.
+        Self { to_drain: all.keys().copied().collect(), all, active, draining: BTreeMap::new() }
+    }
+
+    pub(crate) fn mode(&self) -> Mode {
+        self.active
+    }
+
+    pub(crate) fn draining(&self) -> &BTreeMap<Mode, usize> {
+        &self.draining
+    }
+
+    pub(crate) fn get(&mut self, mode: Mode) -> Result<&mut dyn Dataplane, Error> {
+        match self.all.get_mut(&mode) {
+            Some(dataplane) => Ok(dataplane.as_mut()),
+            None => Err(Error::unavailable(mode, "this build of Keelson does not have it")),
+        }
+    }
+
+    pub(crate) fn active(&mut self) -> Result<&mut dyn Dataplane, Error> {
+        self.get(self.active)
+    }
+
+    /// Picks the mode for the first `sync`.
+    pub(crate) fn start_in(&mut self, mode: Mode) -> Result<()> {
+        self.get(mode)?.probe()?;
+        self.active = mode;
+        Ok(())
+    }
+
+    /// Adopts or repairs whatever the kernel holds.
+    pub(crate) fn sync(&mut self, settings: &Settings, table: &Frontends) -> Result<Vec<Rejected>> {
+        // Only to learn which UDP frontends go: what cannot be read must still be repaired.
+        let mut before = self.active()?.read().unwrap_or_default();
+        let rejected = self.active()?.sync(settings, table)?;
+        before.retain(|key, _| !table.contains_key(key));
+        // Those that did not change count too: their flows may have begun while the rules were missing.
+        let keys = before.keys().chain(table.keys()).filter(|key| key.protocol == Protocol::Udp);
+        self.forget_stale_flows(
+            keys.map(|&key| Change { key, frontend: table.get(&key).cloned() }).collect(),
+            &rejected,
+        )?;
+        Ok(rejected)
+    }
+
+    pub(crate) fn apply(&mut self, changes: Vec<Change>) -> Result<Vec<Rejected>> {
+        let rejected = self.active()?.apply(&changes)?;
+        self.forget_stale_flows(changes, &rejected)?;
+        Ok(rejected)
+    }
+
+    fn forget_stale_flows(&mut self, mut changes: Vec<Change>, rejected: &[Rejected]) -> Result<()> {
+        let rejected: BTreeSet<_> = rejected.iter().map(|rejected| rejected.key).collect();
+        changes.retain(|change| change.key.protocol == Protocol::Udp && !rejected.contains(&change.key));
+        let carriers =
+            self.all.iter_mut().filter(|(mode, _)| **mode == self.active || self.draining.contains_key(mode));
+        for (_, dataplane) in carriers.filter(|_| !changes.is_empty()) {
+            dataplane.forget_stale_flows(&changes)?;
+        }
+        Ok(())
+    }
+
+    /// The active mode stays in charge unless the new one is seen to hold the whole table. Either way, `retire` then
+    /// takes the loser out of service.
+    pub(crate) fn switch(&mut self, mode: Mode, settings: &Settings, table: &Frontends) -> Result<()> {
+        self.get(mode)?.probe()?;
+        self.to_drain.extend([self.active, mode]);
+        self.draining.remove(&mode);
+        let new = self.get(mode)?;
+        if let Some(Rejected { key, reason }) = new.sync(settings, table)?.first() {
+            bail!("{mode} mode does not take {key}: {reason}");
+        }
+        if let Some(Change { key, .. }) = diff(&new.read()?, table).first() {
+            bail!("{mode} mode does not hold {key} as it was given");
+        }
+        ensure!(new.is_intact()?, "{mode} mode is not hooked into the kernel");
+        self.active = mode;
+        Ok(())
+    }
+
+    /// Moves each inactive mode on: from taking flows to draining, and from draining to gone.
+    pub(crate) fn retire(&mut self) -> Result<()> {
+        self.to_drain.remove(&self.active);
+        let mut outcome = Ok(());
+        for mode in self.to_drain.iter().chain(self.draining.keys()).copied().collect::<BTreeSet<_>>() {
+            outcome = outcome.and(self.retire_one(mode).with_context(|| format!("cannot retire {mode} mode")));
+        }
+        outcome
+    }
+
+    fn retire_one(&mut self, mode: Mode) -> Result<()> {
+        if self.to_drain.contains(&mode) {
+            let presence = self.get(mode)?.presence()?;
+            if presence == Presence::Active {
+                self.get(mode)?.drain()?;
+            }
+            self.to_drain.remove(&mode);
+            if presence == Presence::Absent {
+                return Ok(());
+            }
+            self.draining.insert(mode, 0);
+        }
+        let handed_over = is_carried_by_conntrack(mode) && is_carried_by_conntrack(self.active);
+        let flows = if handed_over { 0 } else { self.get(mode)?.open_flows()? };
+        self.draining.insert(mode, flows);
+        if flows == 0 {
+            self.get(mode)?.cleanup()?;
+            self.draining.remove(&mode);
+            tracing::info!("{mode} mode has no flows left, and is removed");
+        }
+        Ok(())
+    }
+
+    /// Removes what any mode left in the kernel, going on past a failure.
+    pub(crate) fn cleanup(&mut self) -> Result<()> {
+        ensure!(nix::unistd::geteuid().is_root(), "cleaning up changes the kernel: run it as root, on the node");
+        let clean = |(mode, dataplane): (&Mode, &mut Box<dyn Dataplane>)| {
+            dataplane.cleanup().with_context(|| format!("cannot clean up {mode} mode"))
+        };
+        self.all.iter_mut().map(clean).collect::<Vec<_>>().into_iter().collect()
+    }
+}

@@ -1,0 +1,1 @@
+//! The model, from objects as the API sends them.
