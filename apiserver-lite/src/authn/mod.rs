@@ -1,0 +1,181 @@
+//! Who is asking: the subject of a client certificate, or the bearer of a token.
+
+pub(crate) mod impersonation;
+pub(crate) mod service_account;
+mod token_file;
+
+use std::{fs, path::Path, sync::Arc};
+
+use anyhow::Context;
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use http::{HeaderMap, HeaderValue, header};
+use jiff::Timestamp;
+use keelson_resources::User;
+use ring::digest::{SHA256, digest};
+use rustls::{
+    pki_types::{CertificateDer, UnixTime},
+    server::danger::ClientCertVerifier,
+};
+
+use self::{
+    service_account::{Issuer, TokenError},
+    token_file::TokenFile,
+};
+use crate::{
+    Options,
+    http::tls,
+    status::{Result, Status},
+    store::Store,
+};
+
+pub(crate) const MASTERS: &str = "system:masters";
+const AUTHENTICATED: &str = "system:authenticated";
+/// Browsers cannot set headers on a WebSocket, so they offer the token as a subprotocol that begins with this.
+const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
+
+/// Ways to make a [`User`].
+pub(crate) trait Identity {
+    fn authenticated<'a>(name: &str, groups: impl IntoIterator<Item = &'a str>) -> Self;
+    fn service_account(namespace: &str, name: &str) -> Self;
+    fn with_uid(self, uid: &str) -> Self;
+}
+
+impl Identity for User {
+    fn authenticated<'a>(name: &str, groups: impl IntoIterator<Item = &'a str>) -> Self {
+        let groups = groups.into_iter().filter(|group| *group != AUTHENTICATED).chain([AUTHENTICATED]);
+        Self { name: name.to_owned(), groups: groups.map(str::to_owned).collect(), ..Self::default() }
+    }
+
+    fn service_account(namespace: &str, name: &str) -> Self {
+        let groups = ["system:serviceaccounts", &format!("system:serviceaccounts:{namespace}")];
+        Self::authenticated(&format!("system:serviceaccount:{namespace}:{name}"), groups)
+    }
+
+    fn with_uid(self, uid: &str) -> Self {
+        Self { uid: uid.to_owned(), ..self }
+    }
+}
+
+/// What a connection's client certificate proved. The chain is checked once, the expiry on every request.
+#[derive(Clone)]
+pub(crate) enum Peer {
+    Anonymous,
+    Untrusted,
+    Trusted { user: Arc<User>, until: i64 },
+}
+
+pub(crate) struct Authenticator {
+    clients: Option<Arc<dyn ClientCertVerifier>>,
+    tokens: TokenFile,
+    pub(crate) issuer: Issuer,
+}
+
+impl Authenticator {
+    pub(crate) fn new(options: &Options, clients: Option<Arc<dyn ClientCertVerifier>>) -> anyhow::Result<Self> {
+        let read_tokens = |path: &Path| {
+            let parsed = || anyhow::Ok(TokenFile::parse(&fs::read_to_string(path)?)?);
+            parsed().with_context(|| format!("cannot read the tokens in {}", path.display()))
+        };
+        let tokens = options.token_auth_file.as_deref().map(read_tokens).transpose()?.unwrap_or_default();
+        let key = &options.service_account_signing_key_file;
+        let issuer = Issuer::new(options.service_account_issuer.clone(), tls::private_key(key)?.secret_der())
+            .with_context(|| format!("cannot sign tokens with {}", key.display()))?;
+        Ok(Self { clients, tokens, issuer })
+    }
+
+    pub(crate) fn peer(&self, chain: Option<&[CertificateDer<'_>]>) -> Peer {
+        let (Some((leaf, intermediates)), Some(clients)) = (chain.and_then(<[_]>::split_first), &self.clients) else {
+            return Peer::Anonymous;
+        };
+        match clients.verify_client_cert(leaf, intermediates, UnixTime::now()) {
+            Ok(_) => subject(leaf).unwrap_or(Peer::Untrusted),
+            Err(error) => {
+                tracing::info!(%error, "refused a client certificate");
+                Peer::Untrusted
+            }
+        }
+    }
+
+    /// The request's user, or `None` if it offers no credentials. The credentials are taken out of the headers, so
+    /// that nothing further on can pass them to a pod.
+    pub(crate) fn authenticate(
+        &self,
+        store: &Store,
+        peer: &Peer,
+        headers: &mut HeaderMap,
+    ) -> Result<Option<Arc<User>>> {
+        match (peer, take_token(headers)) {
+            (Peer::Trusted { user, until }, _) if Timestamp::now().as_second() <= *until => Ok(Some(Arc::clone(user))),
+            (_, Some(token)) => match self.review(store, &token, &[]) {
+                Ok((user, _)) => Ok(Some(Arc::new(user))),
+                Err(error) => {
+                    tracing::debug!(%error, "refused a token");
+                    Err(Status::unauthorized())
+                }
+            },
+            (Peer::Anonymous, None) => Ok(None),
+            (_, None) => Err(Status::unauthorized()),
+        }
+    }
+
+    /// A token's user, and which of the audiences it is good for. No audiences means this server's own.
+    pub(crate) fn review(
+        &self,
+        store: &Store,
+        token: &str,
+        audiences: &[String],
+    ) -> Result<(User, Vec<String>), TokenError> {
+        let own = std::slice::from_ref(&self.issuer.url);
+        let audiences = if audiences.is_empty() { own } else { audiences };
+        match self.tokens.user(token) {
+            Some(user) if audiences.contains(&self.issuer.url) => Ok((user.clone(), own.to_vec())),
+            _ => self.issuer.verify(token, audiences, store, Timestamp::now().as_second()),
+        }
+    }
+}
+
+fn subject(leaf: &CertificateDer<'_>) -> Option<Peer> {
+    let (_, certificate) = x509_parser::parse_x509_certificate(leaf).ok()?;
+    let name = certificate.subject().iter_common_name().last()?.as_str().ok().filter(|name| !name.is_empty())?;
+    let groups = certificate.subject().iter_organization().filter_map(|group| group.as_str().ok());
+    let mut user = User::authenticated(name, groups);
+    let credential = format!("X509SHA256={}", hex::encode(digest(&SHA256, leaf)));
+    user.extra.insert("authentication.kubernetes.io/credential-id".into(), vec![credential]);
+    Some(Peer::Trusted { user: Arc::new(user), until: certificate.validity().not_after.timestamp() })
+}
+
+fn take_token(headers: &mut HeaderMap) -> Option<String> {
+    let bearer = headers.remove(header::AUTHORIZATION).and_then(|value| {
+        let (scheme, token) = value.to_str().ok()?.trim().split_once(' ')?;
+        scheme.eq_ignore_ascii_case("bearer").then(|| token.trim().to_owned())
+    });
+    bearer.or(take_websocket_token(headers))
+}
+
+fn take_websocket_token(headers: &mut HeaderMap) -> Option<String> {
+    let offered = headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).iter().filter_map(|value| value.to_str().ok());
+    let (tokens, others): (Vec<_>, Vec<_>) =
+        offered.flat_map(|value| value.split(',')).map(str::trim).partition(|name| name.starts_with(TOKEN_PROTOCOL));
+    let token = URL_SAFE_NO_PAD.decode(tokens.first()?.strip_prefix(TOKEN_PROTOCOL)?).unwrap_or_default();
+    let others = HeaderValue::try_from(others.join(", ")).ok()?;
+    headers.insert(header::SEC_WEBSOCKET_PROTOCOL, others);
+    String::from_utf8(token).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tokens_leave_the_headers() {
+        let mut headers = HeaderMap::new();
+        headers.insert(header::AUTHORIZATION, "BEARER one".parse().unwrap());
+        assert_eq!(take_token(&mut headers).as_deref(), Some("one"));
+        assert!(headers.is_empty());
+
+        let offer = format!("v5.channel.k8s.io, {TOKEN_PROTOCOL}{}", URL_SAFE_NO_PAD.encode("two"));
+        headers.insert(header::SEC_WEBSOCKET_PROTOCOL, offer.parse().unwrap());
+        assert_eq!(take_token(&mut headers).as_deref(), Some("two"));
+        assert_eq!(headers[header::SEC_WEBSOCKET_PROTOCOL], "v5.channel.k8s.io");
+    }
+}

@@ -1,0 +1,157 @@
+//! TLS configurations, from PEM files.
+
+use std::{fs, path::Path, sync::Arc};
+
+use anyhow::{Context, ensure};
+use rustls::{
+    ClientConfig, DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig, SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    server::{
+        WebPkiClientVerifier,
+        danger::{ClientCertVerified, ClientCertVerifier},
+    },
+};
+
+#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but it is the one provider in this workspace")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes).to_vec())
+}
+
+fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read(path)?).collect();
+    let found = found.with_context(|| format!("{} is not valid PEM", path.display()))?;
+    ensure!(!found.is_empty(), "{} holds no certificate", path.display());
+    Ok(found)
+}
+
+pub(crate) fn private_key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
+    PrivateKeyDer::from_pem_slice(&read(path)?).with_context(|| format!("{} holds no private key", path.display()))
+}
+
+fn roots(path: &Path) -> anyhow::Result<RootCertStore> {
+    let mut roots = RootCertStore::empty();
+    for certificate in certificates(path)? {
+        roots.add(certificate).with_context(|| format!("{} holds an unusable certificate", path.display()))?;
+    }
+    Ok(roots)
+}
+
+/// Judges client certificates against the authorities in a file.
+pub(crate) fn client_verifier(authorities: &Path) -> anyhow::Result<Arc<dyn ClientCertVerifier>> {
+    Ok(WebPkiClientVerifier::builder_with_provider(Arc::new(roots(authorities)?), provider()).build()?)
+}
+
+/// The handshake only proves that a client holds its certificate's key. Whether the certificate is trusted is left
+/// to authentication, so that an expired or foreign one gets a 401 and not a broken connection.
+pub(crate) fn server(
+    certificate: &Path,
+    key: &Path,
+    clients: Option<&Arc<dyn ClientCertVerifier>>,
+) -> anyhow::Result<ServerConfig> {
+    let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let builder = match clients {
+        Some(clients) => builder.with_client_cert_verifier(KeyHolder::new(clients.root_hint_subjects().to_vec())),
+        None => builder.with_no_client_auth(),
+    };
+    let mut config = builder
+        .with_single_cert(certificates(certificate)?, private_key(key)?)
+        .with_context(|| format!("cannot serve {} with the key {}", certificate.display(), key.display()))?;
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    Ok(config)
+}
+
+/// Without an authority the server's certificate is not checked: pods have none that could be.
+pub(crate) fn client(authority: Option<&Path>, identity: Option<(&Path, &Path)>) -> anyhow::Result<ClientConfig> {
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let builder = match authority {
+        Some(authority) => builder.with_root_certificates(roots(authority)?),
+        None => builder.dangerous().with_custom_certificate_verifier(KeyHolder::new(Vec::new())),
+    };
+    let Some((certificate, key)) = identity else { return Ok(builder.with_no_client_auth()) };
+    builder
+        .with_client_auth_cert(certificates(certificate)?, private_key(key)?)
+        .with_context(|| format!("cannot use {} with the key {}", certificate.display(), key.display()))
+}
+
+/// Accepts any certificate from a peer that holds its key.
+#[derive(Debug)]
+struct KeyHolder {
+    algorithms: WebPkiSupportedAlgorithms,
+    authorities: Vec<DistinguishedName>,
+}
+
+impl KeyHolder {
+    fn new(authorities: Vec<DistinguishedName>) -> Arc<Self> {
+        Arc::new(Self { algorithms: provider().signature_verification_algorithms, authorities })
+    }
+}
+
+/// The half that the client and server traits spell alike.
+macro_rules! verify_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, rustls::Error> {
+            verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, rustls::Error> {
+            verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            self.algorithms.supported_schemes()
+        }
+    };
+}
+
+impl ClientCertVerifier for KeyHolder {
+    verify_signatures!();
+
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &self.authorities
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+}
+
+impl ServerCertVerifier for KeyHolder {
+    verify_signatures!();
+
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+}

@@ -1,0 +1,117 @@
+//! The OpenAPI documents. They are megabytes that most clusters never ask for, so each is built on demand and
+//! forgotten soon after.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, StatusCode, header};
+use keelson_schema::Served;
+use serde_json::json;
+use tokio::sync::Mutex;
+
+use crate::{
+    catalog::Kind,
+    http::{
+        query::Query,
+        response::{self, Accepted, JSON, Response},
+    },
+    server::Server,
+    status::{Result, Status},
+};
+
+const V2_PROTOBUF: &str = "application/com.github.proto-openapi.spec.v2.v1.0+protobuf";
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Format {
+    V3,
+    V2Json,
+    V2Protobuf,
+}
+
+#[derive(Default)]
+pub(crate) struct Documents {
+    /// Seeded anew by each process, so that clients never keep a document of another release.
+    hasher: RandomState,
+    /// Held while a document is built, so that a crowd of clients waits for one build.
+    built: Mutex<HashMap<(Format, String), Bytes>>,
+}
+
+impl Documents {
+    pub(crate) async fn forget(&self) {
+        self.built.lock().await.clear();
+    }
+
+    /// Names a document without building it.
+    fn fingerprint(&self, kinds: &[Arc<Kind>]) -> String {
+        let sources: Vec<_> = kinds
+            .iter()
+            .map(|kind| (kind.resource.api_version(), kind.definition.as_ref().map(|definition| definition.revision)))
+            .collect();
+        format!("{:016X}", self.hasher.hash_one(sources))
+    }
+
+    async fn get(&self, format: Format, kinds: &[Arc<Kind>]) -> Result<Bytes> {
+        let key = (format, self.fingerprint(kinds));
+        let mut built = self.built.lock().await;
+        if let Some(document) = built.get(&key) {
+            return Ok(document.clone());
+        }
+        let served: Vec<_> = kinds.iter().map(|kind| served(kind)).collect();
+        let build = move || match format {
+            Format::V3 => keelson_schema::openapi_v3(&served),
+            Format::V2Json => keelson_schema::openapi_v2_json(&served),
+            Format::V2Protobuf => keelson_schema::openapi_v2_protobuf(&served),
+        };
+        let document = Bytes::from(tokio::task::spawn_blocking(build).await.map_err(Status::internal)?);
+        built.insert(key, document.clone());
+        Ok(document)
+    }
+}
+
+fn served(Kind { resource, schema, .. }: &Kind) -> Served {
+    let verbs = resource.verbs().iter().map(|verb| (*verb).to_owned()).collect();
+    Served { schema: schema.clone(), plural: resource.plural.clone(), namespaced: resource.namespaced, verbs }
+}
+
+pub(crate) async fn serve(server: &Server, path: &[&str], query: &Query, headers: &HeaderMap) -> Result<Response> {
+    let (documents, kinds) = (&server.openapi, server.catalog.all(&server.store));
+    let protobuf = || Accepted::all(headers).iter().any(|entry| entry.media_type().ends_with("v1.0+protobuf"));
+    match path {
+        ["v2"] if protobuf() => {
+            Ok(response::bytes(StatusCode::OK, V2_PROTOBUF, documents.get(Format::V2Protobuf, &kinds).await?))
+        }
+        ["v2"] => Ok(response::bytes(StatusCode::OK, JSON, documents.get(Format::V2Json, &kinds).await?)),
+        ["v3"] => {
+            let entry = |(path, kinds): (String, Vec<_>)| {
+                let url = format!("/openapi/v3/{path}?hash={}", documents.fingerprint(&kinds));
+                (path, json!({"serverRelativeURL": url}))
+            };
+            let paths: serde_json::Map<_, _> = by_version(kinds).into_iter().map(entry).collect();
+            Ok(response::json(StatusCode::OK, &json!({"paths": paths})))
+        }
+        ["v3", version @ ..] => {
+            let kinds = by_version(kinds).remove(&version.join("/")).ok_or_else(Status::no_such_path)?;
+            let mut response = response::bytes(StatusCode::OK, JSON, documents.get(Format::V3, &kinds).await?);
+            if query.get("hash") == Some(&documents.fingerprint(&kinds)) {
+                let for_ever = HeaderValue::from_static("public, immutable, max-age=31536000");
+                response.headers_mut().insert(header::CACHE_CONTROL, for_ever);
+            }
+            Ok(response)
+        }
+        _ => Err(Status::no_such_path()),
+    }
+}
+
+/// Keyed by paths such as `api/v1` and `apis/apps/v1`.
+fn by_version(kinds: Vec<Arc<Kind>>) -> BTreeMap<String, Vec<Arc<Kind>>> {
+    let mut versions = BTreeMap::<_, Vec<_>>::new();
+    for kind in kinds {
+        let root = if kind.resource.group.is_empty() { "api" } else { "apis" };
+        versions.entry(format!("{root}/{}", kind.resource.api_version())).or_default().push(kind);
+    }
+    versions
+}

@@ -1,0 +1,73 @@
+//! The command line, in upstream's spelling.
+
+use std::{net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
+
+use ipnet::IpNet;
+
+#[derive(clap::Args, Debug)]
+pub struct Options {
+    /// Folder of the store
+    #[arg(long)]
+    pub(crate) data_dir: PathBuf,
+    /// Address to listen on; sockets inherited through LISTEN_FDS are served too
+    #[arg(long, default_value = "0.0.0.0")]
+    pub(crate) bind_address: IpAddr,
+    /// Port to listen on
+    #[arg(long, default_value_t = 6443)]
+    pub(crate) secure_port: u16,
+    /// Address at which pods and nodes reach this server
+    #[arg(long)]
+    pub(crate) advertise_address: IpAddr,
+    /// Serving certificate, followed by any intermediates
+    #[arg(long)]
+    pub(crate) tls_cert_file: PathBuf,
+    /// Key of the serving certificate
+    #[arg(long)]
+    pub(crate) tls_private_key_file: PathBuf,
+    /// Authorities whose client certificates name a user (CN) and groups (O)
+    #[arg(long)]
+    pub(crate) client_ca_file: Option<PathBuf>,
+    /// Static bearer tokens, as lines of token,user,uid,"group,group"
+    #[arg(long)]
+    pub(crate) token_auth_file: Option<PathBuf>,
+    /// ECDSA P-256 key (PKCS#8) that signs service account tokens
+    #[arg(long)]
+    pub(crate) service_account_signing_key_file: PathBuf,
+    /// Issuer of service account tokens, and the audience that this server accepts
+    #[arg(long, default_value = "https://kubernetes.default.svc.cluster.local")]
+    pub(crate) service_account_issuer: String,
+    /// Addresses for services: one range, or one of each family
+    #[arg(long, value_delimiter = ',', default_value = "10.0.0.0/24")]
+    pub(crate) service_cluster_ip_range: Vec<IpNet>,
+    /// Ports for NodePort services
+    #[arg(long, default_value = "30000-32767", value_parser = port_range)]
+    pub(crate) service_node_port_range: RangeInclusive<u16>,
+    /// Certificate to show to kubelets
+    #[arg(long, requires = "kubelet_client_key")]
+    pub(crate) kubelet_client_certificate: Option<PathBuf>,
+    /// Key of the certificate shown to kubelets
+    #[arg(long, requires = "kubelet_client_certificate")]
+    pub(crate) kubelet_client_key: Option<PathBuf>,
+    /// Authority of the kubelets' serving certificates; without it they are not verified
+    #[arg(long)]
+    pub(crate) kubelet_certificate_authority: Option<PathBuf>,
+    /// How long an event is kept after its last change
+    #[arg(long, default_value = "1h", value_parser = duration)]
+    pub(crate) event_ttl: Duration,
+    /// Most reads in flight, watches and tunnels aside; 0 for no limit
+    #[arg(long, default_value_t = 400)]
+    pub(crate) max_requests_inflight: usize,
+    /// Most writes in flight; 0 for no limit
+    #[arg(long, default_value_t = 200)]
+    pub(crate) max_mutating_requests_inflight: usize,
+}
+
+fn port_range(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+    let parse = |(first, last): (&str, &str)| Some(first.parse().ok()?..=last.parse().ok()?);
+    let range = text.split_once('-').and_then(parse);
+    range.filter(|range| !range.is_empty() && !range.contains(&0)).ok_or("expected FIRST-LAST, as in 30000-32767")
+}
+
+fn duration(text: &str) -> Result<Duration, jiff::Error> {
+    text.parse::<jiff::SignedDuration>()?.try_into()
+}

@@ -1,0 +1,105 @@
+//! The state that all requests share.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use keelson_resources::Cluster;
+use rustls::server::danger::ClientCertVerifier;
+use serde_json::Value;
+use tokio::sync::{Mutex, Semaphore};
+
+use crate::{
+    Options,
+    allocator::Allocator,
+    authn::Authenticator,
+    authz::Authorizer,
+    catalog::Catalog,
+    connect::Dialer,
+    metrics::Metrics,
+    openapi::Documents,
+    status::{Result, Status, unless_raced},
+    store::{Mutation, Object, Redb, Store},
+};
+
+pub(crate) struct Server {
+    /// Where the cluster reaches this server.
+    pub(crate) address: SocketAddr,
+    pub(crate) store: Store,
+    pub(crate) catalog: Catalog,
+    pub(crate) authenticator: Authenticator,
+    pub(crate) authorizer: Authorizer,
+    pub(crate) allocator: Allocator,
+    pub(crate) dialer: Dialer,
+    pub(crate) openapi: Documents,
+    pub(crate) metrics: Metrics,
+    pub(crate) read_slots: Arc<Semaphore>,
+    pub(crate) write_slots: Arc<Semaphore>,
+    /// Taken to charge a quota, so that a burst of pods queues up and does not race for it.
+    pub(crate) quota_turn: Mutex<()>,
+}
+
+impl Server {
+    pub(crate) fn open(options: &Options, clients: Option<Arc<dyn ClientCertVerifier>>) -> anyhow::Result<Self> {
+        let slots = |limit| Arc::new(Semaphore::new(if limit == 0 { Semaphore::MAX_PERMITS } else { limit }));
+        let authenticator = Authenticator::new(options, clients)?;
+        let dialer = Dialer::new(options)?;
+        let allocator = Allocator::new(&options.service_cluster_ip_range, options.service_node_port_range.clone())?;
+        let store = Store::open(Redb::open(&options.data_dir)?)?;
+        for service in store.snapshot("services").iter("") {
+            allocator.restore(&service.value());
+        }
+        Ok(Self {
+            address: (options.advertise_address, options.secure_port).into(),
+            catalog: Catalog::new()?,
+            authenticator,
+            authorizer: Authorizer::new(&store),
+            allocator,
+            dialer,
+            openapi: Documents::default(),
+            metrics: Metrics::new(),
+            read_slots: slots(options.max_requests_inflight),
+            write_slots: slots(options.max_mutating_requests_inflight),
+            quota_turn: Mutex::new(()),
+            store,
+        })
+    }
+
+    /// An object as stored, or a 404.
+    pub(crate) fn find(&self, collection: &str, namespace: &str, name: &str) -> Result<Arc<Object>> {
+        self.store.get(collection, namespace, name).ok_or_else(|| Status::not_found(collection, name))
+    }
+
+    /// Changes a stored object on the server's own authority, without admission or validation. `change` runs again
+    /// whenever another write comes first.
+    pub(crate) async fn edit(
+        &self,
+        collection: &str,
+        namespace: &str,
+        name: &str,
+        change: &(dyn Fn(&mut Value) -> Result<()> + Sync),
+    ) -> Result<()> {
+        loop {
+            let current = self.find(collection, namespace, name)?;
+            let old = current.value();
+            let mut new = old.clone();
+            change(&mut new)?;
+            if new == old {
+                return Ok(());
+            }
+            let written = self.store.write(collection, current.key.clone(), Mutation::Update(current.revision, new));
+            if unless_raced(written.await)?.is_some() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// Admission and authorization read the store itself, so they see every write that has been acknowledged.
+impl Cluster for Store {
+    fn get(&self, resource: &str, namespace: &str, name: &str) -> Option<Arc<Value>> {
+        Store::get(self, resource, namespace, name).map(|object| Arc::new(object.value()))
+    }
+
+    fn list(&self, resource: &str, namespace: &str) -> Vec<Arc<Value>> {
+        self.snapshot(resource).iter(namespace).map(|object| Arc::new(object.value())).collect()
+    }
+}
