@@ -16,6 +16,8 @@ pub(crate) struct Dataplanes {
     draining: BTreeMap<Mode, usize>,
     /// Earlier modes that may still take new flows.
     to_drain: BTreeSet<Mode>,
+    /// UDP changes that the modes in `to_drain` have yet to hear of.
+    missed: Vec<Change>,
 }
 
 /// Conntrack carries a flow for as long as any NAT hook stays, whoever picked its backend.
@@ -32,7 +34,7 @@ impl Dataplanes {
     pub(crate) fn new(all: Vec<Box<dyn Dataplane>>, active: Mode) -> Self {
         let all: BTreeMap<_, _> = all.into_iter().map(|dataplane| (dataplane.mode(), dataplane)).collect();
         // An earlier process may have run in any mode, or died halfway through a switch.
-        Self { to_drain: all.keys().copied().collect(), all, active, draining: BTreeMap::new() }
+        Self { to_drain: all.keys().copied().collect(), all, active, draining: BTreeMap::new(), missed: Vec::new() }
     }
 
     pub(crate) fn mode(&self) -> Mode {
@@ -90,6 +92,9 @@ impl Dataplanes {
         for (_, dataplane) in carriers.filter(|_| !changes.is_empty()) {
             dataplane.forget_stale_flows(&changes)?;
         }
+        if !self.to_drain.is_empty() {
+            self.missed = changes;
+        }
         Ok(())
     }
 
@@ -118,6 +123,7 @@ impl Dataplanes {
         for mode in self.to_drain.iter().chain(self.draining.keys()).copied().collect::<BTreeSet<_>>() {
             outcome = outcome.and(self.retire_one(mode).with_context(|| format!("cannot retire {mode} mode")));
         }
+        self.missed = Vec::new();
         outcome
     }
 
@@ -132,6 +138,8 @@ impl Dataplanes {
                 return Ok(());
             }
             self.draining.insert(mode, 0);
+            let missed = self.missed.clone();
+            self.get(mode)?.forget_stale_flows(&missed)?;
         }
         let handed_over = is_carried_by_conntrack(mode) && is_carried_by_conntrack(self.active);
         let flows = if handed_over { 0 } else { self.get(mode)?.open_flows()? };

@@ -9,7 +9,7 @@ const HASH_SIZE: &str = "/sys/module/nf_conntrack/parameters/hashsize";
 const ONLY_ON_THE_MACHINE: &str = "/proc/sys/net/core/netdev_max_backlog";
 
 /// Zero leaves the kernel's value.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Conntrack {
     pub(crate) max_per_core: u32,
     pub(crate) min: u32,

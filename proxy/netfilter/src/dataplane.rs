@@ -1,10 +1,12 @@
 //! What the two modes share: the split by address family, and conntrack.
 
+use std::collections::BTreeSet;
+
 use keelson_dataplane::{
     Change, Dataplane, Error, Family, FrontendKey, Frontends, KernelEntry, Mode, Presence, Rejected, Result, Settings,
 };
 
-use crate::conntrack;
+use crate::{conntrack, loopback};
 
 /// One mode's rules for one address family. The methods mean what they mean on [`Dataplane`].
 pub trait Ruleset: Send {
@@ -33,16 +35,38 @@ struct Half<R> {
 pub struct Netfilter<R> {
     halves: [Half<R>; 2],
     settings: Settings,
+    on_loopback: BTreeSet<FrontendKey>,
 }
 
 impl<R: Ruleset> Default for Netfilter<R> {
     fn default() -> Self {
         let halves = Family::ALL.map(|family| Half { family, rules: R::new(family), in_use: false });
-        Self { halves, settings: Settings::default() }
+        Self { halves, settings: Settings::default(), on_loopback: BTreeSet::new() }
     }
 }
 
 impl<R: Ruleset> Netfilter<R> {
+    /// Whether `route_localnet` is on for the sake of the rules in the kernel, whichever process wrote them.
+    fn routes_loopback(&mut self) -> bool {
+        loopback::is_routed() && self.read().is_ok_and(|found| found.keys().any(loopback::needs_routing))
+    }
+
+    fn route_loopback(&self, was_ours: bool) -> Result<Vec<Rejected>> {
+        if self.on_loopback.is_empty() {
+            return if was_ours { loopback::stop_routing().map(|()| Vec::new()) } else { Ok(Vec::new()) };
+        }
+        let Err(error) = loopback::route(true) else { return Ok(Vec::new()) };
+        let reason = format!("cannot turn on route_localnet: {error}");
+        Ok(self.on_loopback.iter().map(|&key| Rejected { key, reason: reason.clone() }).collect())
+    }
+
+    fn withdraw(&mut self, remove: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let routed_loopback = self.routes_loopback();
+        remove(self)?;
+        *self = Self::default();
+        if routed_loopback { loopback::hand_over() } else { Ok(()) }
+    }
+
     fn each_present(&mut self, mut act: impl FnMut(&mut Half<R>) -> Result<()>) -> Result<()> {
         for half in &mut self.halves {
             if half.rules.presence()? != Presence::Absent {
@@ -71,7 +95,9 @@ impl<R: Ruleset> Dataplane for Netfilter<R> {
     }
 
     fn sync(&mut self, settings: &Settings, frontends: &Frontends) -> Result<Vec<Rejected>> {
+        let routed_loopback = self.routes_loopback();
         self.settings = settings.clone();
+        self.on_loopback = frontends.keys().copied().filter(loopback::needs_routing).collect();
         for half in &mut self.halves {
             let own = frontends.iter().filter(|(key, _)| key.family() == half.family);
             let own: Frontends = own.map(|(key, frontend)| (*key, frontend.clone())).collect();
@@ -83,7 +109,7 @@ impl<R: Ruleset> Dataplane for Netfilter<R> {
             }
         }
         conntrack::tolerate_segments_out_of_window();
-        Ok(Vec::new())
+        self.route_loopback(routed_loopback)
     }
 
     fn apply(&mut self, changes: &[Change]) -> Result<Vec<Rejected>> {
@@ -98,7 +124,11 @@ impl<R: Ruleset> Dataplane for Netfilter<R> {
             }
             half.rules.apply(&self.settings, &own)?;
         }
-        Ok(Vec::new())
+        let routed_loopback = !self.on_loopback.is_empty();
+        for Change { key, frontend } in changes.iter().filter(|change| loopback::needs_routing(&change.key)) {
+            _ = if frontend.is_some() { self.on_loopback.insert(*key) } else { self.on_loopback.remove(key) };
+        }
+        self.route_loopback(routed_loopback)
     }
 
     fn forget_stale_flows(&mut self, changes: &[Change]) -> Result<()> {
@@ -132,9 +162,7 @@ impl<R: Ruleset> Dataplane for Netfilter<R> {
     }
 
     fn drain(&mut self) -> Result<()> {
-        self.each_present(|half| half.rules.drain())?;
-        *self = Self::default();
-        Ok(())
+        self.withdraw(|both| both.each_present(|half| half.rules.drain()))
     }
 
     fn open_flows(&mut self) -> Result<usize> {
@@ -142,13 +170,8 @@ impl<R: Ruleset> Dataplane for Netfilter<R> {
     }
 
     fn cleanup(&mut self) -> Result<()> {
-        for half in &mut self.halves {
-            // Not by presence: a damaged ruleset may have lost the very chain that tells of it.
-            if half.rules.probe().is_ok() {
-                half.rules.cleanup()?;
-            }
-        }
-        *self = Self::default();
-        Ok(())
+        // Not by presence: a damaged ruleset may have lost the very chain that tells of it.
+        let clean = |half: &mut Half<R>| if half.rules.probe().is_ok() { half.rules.cleanup() } else { Ok(()) };
+        self.withdraw(|both| both.halves.iter_mut().try_for_each(clean))
     }
 }

@@ -7,6 +7,7 @@
 pub mod conntrack;
 mod dataplane;
 mod iptables;
+mod loopback;
 mod netlink;
 mod nftables;
 #[cfg(test)]

@@ -114,7 +114,8 @@ impl Layout {
             ("KEELSON-MASQUERADE".into(), Self::masquerade()),
         ];
         let hooks = vec![
-            ("PREROUTING", format!("! -d {} -j {SERVICES}", self.by_family("127.0.0.0/8", "::1/128"))),
+            ("PREROUTING", format!("-j {SERVICES}")),
+            ("PREROUTING", format!("-d {} -j {DROP}", self.by_family("127.0.0.0/8", "::1/128"))),
             ("OUTPUT", format!("-j {SERVICES}")),
             ("POSTROUTING", format!("-j {POSTROUTING}")),
         ];

@@ -99,7 +99,7 @@ impl Layout {
     pub(super) fn fixed(&self) -> Vec<Chain> {
         let dispatch = rule("find the frontend", [Step::Dispatch { key: FRONTEND.into(), map: Set::Frontends }]);
         let loopback = Step::within(Field::Destination, self.loopback());
-        let guard = rule("loopback frontends are for the node alone", [loopback, Step::Verdict(Verdict::Return)]);
+        let guard = rule("loopback is for the node alone", [loopback, Step::Verdict(Verdict::Drop)]);
         let reset = rule("reset", [Step::protocol(Protocol::Tcp), Step::Reset]);
         vec![
             chain(format!("{FORMAT_PREFIX}{FORMAT}"), None, []),
