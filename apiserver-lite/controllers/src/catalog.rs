@@ -1,0 +1,63 @@
+//! Every controller, and the choice among them.
+
+use anyhow::bail;
+
+use crate::plan::Controller;
+use crate::{cluster, network, nodes, storage, workloads};
+
+pub(crate) const ALL: &[Controller] = &[
+    cluster::GARBAGE_COLLECTOR,
+    cluster::NAMESPACE_DELETION,
+    cluster::ROLE_AGGREGATION,
+    cluster::ROOT_CA,
+    cluster::SERVICE_ACCOUNTS,
+    network::ENDPOINTS,
+    network::ENDPOINT_SLICES,
+    network::MIRRORING,
+    network::POD_CIDRS,
+    nodes::NODE_LIFECYCLE,
+    nodes::POD_COLLECTION,
+    nodes::TAINT_EVICTION,
+    storage::BINDER,
+    storage::CLAIM_PROTECTION,
+    storage::EPHEMERAL_VOLUMES,
+    storage::LOCAL_PATH,
+    storage::VOLUME_PROTECTION,
+    workloads::DEPLOYMENTS,
+    workloads::REPLICA_SETS,
+    workloads::REPLICATION_CONTROLLERS,
+];
+
+/// Reads `--controllers`: `NAME` turns one on, `-NAME` turns one off, and `*` turns on all the others.
+pub(crate) fn choose(choices: &[String]) -> anyhow::Result<Vec<&'static Controller>> {
+    let refers_to = |choice: &str, it: &Controller| it.names.contains(&choice.strip_prefix('-').unwrap_or(choice));
+    if let Some(unknown) = choices.iter().find(|choice| *choice != "*" && !ALL.iter().any(|it| refers_to(choice, it))) {
+        let mut known: Vec<_> = ALL.iter().filter_map(|controller| controller.names.first().copied()).collect();
+        known.sort_unstable();
+        bail!("--controllers: {unknown:?} is not one of {}", known.join(", "));
+    }
+    let is_chosen = |controller: &&Controller| match choices.iter().find(|choice| refers_to(choice, controller)) {
+        Some(choice) => !choice.starts_with('-'),
+        None => choices.iter().any(|choice| choice == "*"),
+    };
+    Ok(ALL.iter().filter(is_chosen).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn controllers_are_chosen_by_either_name_and_unknown_ones_are_refused() {
+        for (flag, expected) in [
+            ("*", Some(ALL.len())),
+            ("*,-deployment,-namespace-controller", Some(ALL.len() - 2)),
+            ("deployment,replicaset-controller", Some(2)),
+            ("-deployment", Some(0)),
+            ("*,-horizontalpodautoscaling", None),
+        ] {
+            let choices: Vec<_> = flag.split(',').map(String::from).collect();
+            assert_eq!(choose(&choices).ok().map(|chosen| chosen.len()), expected, "{flag}");
+        }
+    }
+}

@@ -1,0 +1,114 @@
+use serde_json::{Value, json};
+
+use super::SELECTED_NODE;
+use crate::simulation::{Cluster, merged, object, pod};
+
+const CLAIM: &str = "PersistentVolumeClaim";
+const VOLUME: &str = "PersistentVolume";
+
+fn claim(name: &str, spec: Value) -> Value {
+    let base = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+    object(
+        CLAIM,
+        name,
+        json!({"metadata": {"finalizers": ["kubernetes.io/pvc-protection"]}, "spec": merged(base, &spec)}),
+    )
+}
+
+fn volume(name: &str, size: &str, spec: Value) -> Value {
+    let base = json!({"accessModes": ["ReadWriteOnce"], "capacity": {"storage": size}});
+    object(
+        VOLUME,
+        name,
+        json!({"metadata": {"finalizers": ["kubernetes.io/pv-protection"]}, "spec": merged(base, &spec)}),
+    )
+}
+
+#[test]
+fn a_claim_takes_the_best_volume_that_suits_it() {
+    for (size, spec, expected) in [
+        ("2Gi", json!({}), "other"),
+        ("9Gi", json!({}), "plain"),
+        ("1023Mi", json!({}), "plain"),
+        ("2Gi", json!({"storageClassName": "fast"}), "plain"),
+        ("2Gi", json!({"volumeMode": "Block"}), "plain"),
+        ("2Gi", json!({"accessModes": ["ReadOnlyMany"]}), "plain"),
+        ("2Gi", json!({"claimRef": {"namespace": "test", "name": "stranger"}}), "plain"),
+        ("9Gi", json!({"claimRef": {"namespace": "test", "name": "data"}}), "other"),
+    ] {
+        let mut cluster = Cluster::default();
+        cluster.create(volume("plain", "5Gi", json!({})));
+        cluster.create(volume("other", size, spec));
+        cluster.create(claim("data", json!({})));
+        assert_eq!(cluster.only(CLAIM)["spec"]["volumeName"], expected);
+        assert_eq!(
+            [&cluster.only(CLAIM)["status"]["phase"], &cluster.get(VOLUME, expected)["status"]["phase"]],
+            ["Bound"; 2]
+        );
+    }
+}
+
+#[test]
+fn one_volume_serves_only_one_of_two_waiting_claims() {
+    let mut cluster = Cluster::default();
+    ["a", "b"].into_iter().for_each(|name| cluster.create(claim(name, json!({}))));
+    cluster.create(volume("only", "1Gi", json!({})));
+    assert_eq!(cluster.list(CLAIM).filter(|claim| claim["spec"]["volumeName"] == "only").count(), 1);
+}
+
+#[test]
+fn a_pod_holds_its_claim_and_the_claim_its_volume() {
+    let mut cluster = Cluster::with_nodes(1);
+    cluster.create(volume("disk", "1Gi", json!({})));
+    cluster.create(claim("data", json!({})));
+    cluster.create(pod("p", json!({"volumes": [{"name": "d", "persistentVolumeClaim": {"claimName": "data"}}]})));
+    cluster.start_pods();
+    for (kind, name) in [(VOLUME, "disk"), (CLAIM, "data"), ("Pod", "p")] {
+        cluster.delete(kind, name, "Background");
+        assert_eq!(cluster.list(VOLUME).chain(cluster.list(CLAIM)).count(), 2);
+    }
+    cluster.finish_deletions();
+    assert_eq!(cluster.list(VOLUME).chain(cluster.list(CLAIM)).count(), 0);
+}
+
+#[test]
+fn a_released_volume_is_not_given_to_a_new_claim_of_the_same_name() {
+    let mut cluster = Cluster::default();
+    cluster.create(volume("disk", "1Gi", json!({})));
+    cluster.create(claim("data", json!({})));
+    cluster.delete(CLAIM, "data", "Background");
+    cluster.create(claim("data", json!({})));
+    assert_eq!(cluster.only(VOLUME)["status"]["phase"], "Released");
+    cluster.patch(VOLUME, "disk", json!({"spec": {"claimRef": null}}));
+    assert_eq!(cluster.only(CLAIM)["status"]["phase"], "Bound");
+}
+
+#[test]
+fn the_default_class_provisions_on_the_selected_node_and_cleans_up() {
+    let mut cluster = Cluster::with_nodes(2);
+    cluster.settings.local_path_helper_image = Some("busybox".into());
+    cluster.create(claim("data", json!({})));
+    cluster.create(object("Namespace", "kube-system", json!({})));
+    assert_eq!(cluster.names(VOLUME).len(), 0);
+
+    cluster.patch(CLAIM, "data", json!({"metadata": {"annotations": {SELECTED_NODE: "node-2"}}}));
+    assert_eq!(cluster.only(CLAIM)["status"]["capacity"]["storage"], "1Gi");
+    assert!(cluster.only(VOLUME)["spec"]["nodeAffinity"].to_string().contains("node-2"));
+
+    cluster.delete(CLAIM, "data", "Background");
+    assert_eq!(cluster.only("Pod")["spec"]["nodeName"], "node-2");
+    cluster.patch("Pod", &cluster.names("Pod").remove(0), json!({"status": {"phase": "Succeeded"}}));
+    assert_eq!(cluster.list(VOLUME).chain(cluster.list("Pod")).count(), 0);
+}
+
+#[test]
+fn an_ephemeral_claim_lives_as_long_as_its_pod() {
+    let mut cluster = Cluster::default();
+    cluster.create(pod(
+        "p",
+        json!({"volumes": [{"name": "scratch", "ephemeral": {"volumeClaimTemplate": {"spec": {}}}}]}),
+    ));
+    assert_eq!(cluster.names(CLAIM), ["p-scratch"]);
+    cluster.delete("Pod", "p", "Background");
+    assert_eq!(cluster.names(CLAIM).len(), 0);
+}
