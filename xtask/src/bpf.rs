@@ -23,7 +23,7 @@ pub(crate) struct Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     let build = Build::new(options)?;
     if options.check {
-        shell::run(Command::new("cargo").args(["fmt", "--check"]).current_dir(&build.workspace))?;
+        shell::run(shell::cargo().args(["fmt", "--check"]).current_dir(&build.workspace))?;
         shell::run(build.cargo("clippy").args(["--", "--deny", "warnings"]))?;
     }
     let object = build.object()?;
@@ -61,7 +61,7 @@ impl Build {
     }
 
     fn cargo(&self, verb: &str) -> Command {
-        let mut command = Command::new("cargo");
+        let mut command = shell::cargo();
         // The caller's build settings are for the main workspace, and would change the bytes.
         for (name, _) in std::env::vars_os() {
             let prefixes =
@@ -108,7 +108,7 @@ fn find_rust_src(options: &Options) -> Result<PathBuf> {
 
 /// The folders into which Cargo has unpacked the programs' dependencies.
 fn registry_folders(workspace: &Path) -> Result<Vec<PathBuf>> {
-    let mut metadata = Command::new("cargo");
+    let mut metadata = shell::cargo();
     metadata.args(["metadata", "--format-version=1", "--locked"]).current_dir(workspace);
     let metadata: serde_json::Value = serde_json::from_str(&shell::output(&mut metadata)?)?;
     let packages = metadata["packages"].as_array().context("`cargo metadata` lists no packages")?;

@@ -36,12 +36,6 @@ impl Config {
     }
 }
 
-impl Default for Config {
-    fn default() -> Self {
-        Self::new("/sys/fs/cgroup".into())
-    }
-}
-
 /// The sizes that the maps are made with. Each unused place costs 16 bytes. Maps that exist keep their sizes.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
