@@ -49,6 +49,10 @@ impl Allocator {
         Ok(Self { ranges: ranges.iter().map(IpNet::trunc).collect(), ports, taken: Mutex::default() })
     }
 
+    pub(crate) fn ranges(&self) -> &[IpNet] {
+        &self.ranges
+    }
+
     /// The address of the `kubernetes` Service: the first of the primary range.
     pub(crate) fn first_address(&self) -> Option<IpAddr> {
         self.ranges.first().map(|range| address(range, *usable(range).start()))

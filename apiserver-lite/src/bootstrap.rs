@@ -37,7 +37,7 @@ pub(crate) async fn install(server: &Arc<Server>) -> Result<()> {
     ensure_all(server, rbac::bootstrap(), restore_grants).await
 }
 
-/// Puts back the namespaces, the priority classes and the `kubernetes` Service, which no cluster works without.
+/// Puts back the system namespaces and priority classes, and the `kubernetes` ServiceCIDR and Service.
 pub(crate) async fn maintain(server: &Arc<Server>) -> Result<()> {
     let namespaces =
         NAMESPACES.map(|name| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}));
@@ -49,7 +49,12 @@ pub(crate) async fn maintain(server: &Arc<Server>) -> Result<()> {
             "description": format!("For pods that the {scope} cannot work without."),
         })
     });
-    ensure_all(server, namespaces.into_iter().chain(classes).collect(), |_, _| ()).await?;
+    let ranges = json!({
+        "apiVersion": "networking.k8s.io/v1", "kind": "ServiceCIDR",
+        "metadata": {"name": "kubernetes"},
+        "spec": {"cidrs": server.allocator.ranges()},
+    });
+    ensure_all(server, namespaces.into_iter().chain(classes).chain([ranges]).collect(), |_, _| ()).await?;
     ensure_all(server, own_service(server), restore_addresses).await
 }
 

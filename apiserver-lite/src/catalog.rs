@@ -26,7 +26,7 @@ pub(crate) struct Kind {
 #[derive(Clone)]
 pub(crate) struct Definition {
     pub(crate) revision: Revision,
-    pub(crate) terminating: bool,
+    terminating: bool,
     /// The `apiVersion` under which objects are stored.
     stored_as: String,
 }
@@ -34,6 +34,11 @@ pub(crate) struct Definition {
 impl Kind {
     pub(crate) fn collection(&self) -> &str {
         self.resource.storage_name()
+    }
+
+    /// Whether its definition is being deleted.
+    pub(crate) fn is_terminating(&self) -> bool {
+        self.definition.as_ref().is_some_and(|definition| definition.terminating)
     }
 
     /// Whether the stored bytes are already what this version serves.

@@ -83,9 +83,7 @@ async fn purge(store: &Store, collection: &str, objects: Vec<Arc<Object>>) -> Re
 
 /// Judged by the kinds that it serves, so that the settled definitions are not parsed on every round.
 fn needs_attention(stored: &Object) -> bool {
-    catalog::custom_kinds(stored)
-        .first()
-        .is_none_or(|kind| kind.definition.as_ref().is_some_and(|definition| definition.terminating))
+    catalog::custom_kinds(stored).first().is_none_or(|kind| kind.is_terminating())
 }
 
 async fn definitions(server: &Arc<Server>) -> Infallible {

@@ -37,7 +37,7 @@ pub(crate) struct Documents {
     /// Seeded anew by each process, so that clients never keep a document of another release.
     hasher: RandomState,
     /// Held while a document is built, so that a crowd of clients waits for one build.
-    built: Mutex<HashMap<(Format, String), Bytes>>,
+    built: Mutex<HashMap<String, Bytes>>,
 }
 
 impl Documents {
@@ -46,16 +46,16 @@ impl Documents {
     }
 
     /// Names a document without building it.
-    fn fingerprint(&self, kinds: &[Arc<Kind>]) -> String {
+    fn fingerprint(&self, format: Format, kinds: &[Arc<Kind>]) -> String {
         let sources: Vec<_> = kinds
             .iter()
             .map(|kind| (kind.resource.api_version(), kind.definition.as_ref().map(|definition| definition.revision)))
             .collect();
-        format!("{:016X}", self.hasher.hash_one(sources))
+        format!("{:016X}", self.hasher.hash_one((format, sources)))
     }
 
     async fn get(&self, format: Format, kinds: &[Arc<Kind>]) -> Result<Bytes> {
-        let key = (format, self.fingerprint(kinds));
+        let key = self.fingerprint(format, kinds);
         let mut built = self.built.lock().await;
         if let Some(document) = built.get(&key) {
             return Ok(document.clone());
@@ -79,31 +79,40 @@ fn served(Kind { resource, schema, .. }: &Kind) -> Served {
 
 pub(crate) async fn serve(server: &Server, path: &[&str], query: &Query, headers: &HeaderMap) -> Result<Response> {
     let (documents, kinds) = (&server.openapi, server.catalog.all(&server.store));
-    let protobuf = || Accepted::all(headers).iter().any(|entry| entry.media_type().ends_with("v1.0+protobuf"));
-    match path {
-        ["v2"] if protobuf() => {
-            Ok(response::bytes(StatusCode::OK, V2_PROTOBUF, documents.get(Format::V2Protobuf, &kinds).await?))
-        }
-        ["v2"] => Ok(response::bytes(StatusCode::OK, JSON, documents.get(Format::V2Json, &kinds).await?)),
-        ["v3"] => {
-            let entry = |(path, kinds): (String, Vec<_>)| {
-                let url = format!("/openapi/v3/{path}?hash={}", documents.fingerprint(&kinds));
-                (path, json!({"serverRelativeURL": url}))
-            };
-            let paths: serde_json::Map<_, _> = by_version(kinds).into_iter().map(entry).collect();
-            Ok(response::json(StatusCode::OK, &json!({"paths": paths})))
-        }
+    let wants_protobuf = || Accepted::all(headers).iter().any(|entry| entry.media_type().ends_with("v1.0+protobuf"));
+    let (format, kinds) = match path {
+        ["v2"] if wants_protobuf() => (Format::V2Protobuf, kinds),
+        ["v2"] => (Format::V2Json, kinds),
+        ["v3"] => return Ok(index(documents, kinds)),
         ["v3", version @ ..] => {
-            let kinds = by_version(kinds).remove(&version.join("/")).ok_or_else(Status::no_such_path)?;
-            let mut response = response::bytes(StatusCode::OK, JSON, documents.get(Format::V3, &kinds).await?);
-            if query.get("hash") == Some(&documents.fingerprint(&kinds)) {
-                let for_ever = HeaderValue::from_static("public, immutable, max-age=31536000");
-                response.headers_mut().insert(header::CACHE_CONTROL, for_ever);
-            }
-            Ok(response)
+            (Format::V3, by_version(kinds).remove(&version.join("/")).ok_or_else(Status::no_such_path)?)
         }
-        _ => Err(Status::no_such_path()),
+        _ => return Err(Status::no_such_path()),
+    };
+    let fingerprint = documents.fingerprint(format, &kinds);
+    let tag = HeaderValue::try_from(format!("\"{fingerprint}\"")).map_err(Status::internal)?;
+    let content_type = if format == Format::V2Protobuf { V2_PROTOBUF } else { JSON };
+    let mut response = if headers.get(header::IF_NONE_MATCH) == Some(&tag) {
+        response::bytes(StatusCode::NOT_MODIFIED, content_type, "")
+    } else {
+        response::bytes(StatusCode::OK, content_type, documents.get(format, &kinds).await?)
+    };
+    response.headers_mut().insert(header::ETAG, tag);
+    response.headers_mut().insert(header::VARY, HeaderValue::from_static("Accept"));
+    if query.get("hash") == Some(&fingerprint) {
+        let for_ever = HeaderValue::from_static("public, immutable, max-age=31536000");
+        response.headers_mut().insert(header::CACHE_CONTROL, for_ever);
     }
+    Ok(response)
+}
+
+fn index(documents: &Documents, kinds: Vec<Arc<Kind>>) -> Response {
+    let entry = |(path, kinds): (String, Vec<_>)| {
+        let url = format!("/openapi/v3/{path}?hash={}", documents.fingerprint(Format::V3, &kinds));
+        (path, json!({"serverRelativeURL": url}))
+    };
+    let paths: serde_json::Map<_, _> = by_version(kinds).into_iter().map(entry).collect();
+    response::json(StatusCode::OK, &json!({"paths": paths}))
 }
 
 /// Keyed by paths such as `api/v1` and `apis/apps/v1`.

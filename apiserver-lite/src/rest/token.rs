@@ -17,6 +17,10 @@ use crate::{
 };
 
 const DEFAULT_SECONDS: i64 = 3600;
+/// The lifetime that marks the token which admission mounts into every pod. The kubelet is told to renew it by then,
+/// but many programs read it only once, so it stays good for a year or for as long as its pod exists.
+const MOUNTED_SECONDS: i64 = 3607;
+const EXTENDED_SECONDS: i64 = 365 * 24 * 3600;
 
 pub(super) fn request(call: &Call, payload: &Payload) -> Result<Response> {
     let mut request = call.decode(&Shape::builtin("authentication.k8s.io/v1", "TokenRequest")?, payload)?;
@@ -33,8 +37,9 @@ pub(super) fn request(call: &Call, payload: &Payload) -> Result<Response> {
     let binding = binding(call, &account, &request["spec"]["boundObjectRef"])?;
     let now = Timestamp::now();
     let expires = Timestamp::from_second(now.as_second() + seconds).map_err(Status::internal)?;
-    let token =
-        issuer.issue(binding, audiences.clone(), now.as_second(), expires.as_second()).map_err(Status::internal)?;
+    let is_mounted = seconds == MOUNTED_SECONDS && binding.pod.is_some() && audiences == [issuer.url.as_str()];
+    let valid_until = now.as_second() + if is_mounted { EXTENDED_SECONDS } else { seconds };
+    let token = issuer.issue(binding, audiences.clone(), now.as_second(), valid_until).map_err(Status::internal)?;
     request.set(&["metadata", "creationTimestamp"], json::timestamp(now));
     request.set(&["spec", "audiences"], audiences);
     request.set(&["spec", "expirationSeconds"], seconds);

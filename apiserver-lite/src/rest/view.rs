@@ -5,7 +5,8 @@ use std::{iter, sync::Arc};
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::{Value, json, value::RawValue};
 
 use super::Call;
 use crate::{
@@ -149,9 +150,21 @@ impl View {
     fn item(&self, object: &Object) -> Bytes {
         match self.form {
             Form::Whole => self.kind.json(object),
-            Form::Metadata => json::encode(&self.metadata(&object.value())).into(),
+            Form::Metadata => self.metadata_only(object),
             Form::Table(embed) => json::encode(&self.row(object, embed)).into(),
         }
+    }
+
+    /// The garbage collector wants this of every write, so the metadata is cut out of the encoding and not rebuilt.
+    fn metadata_only(&self, object: &Object) -> Bytes {
+        #[derive(Deserialize)]
+        struct Head<'a> {
+            #[serde(borrow)]
+            metadata: &'a RawValue,
+        }
+        let metadata = object.parse::<Head>().map_or("{}", |head| head.metadata.get());
+        format!(r#"{{"apiVersion":"{}","kind":"PartialObjectMetadata","metadata":{metadata}}}"#, self.meta_version)
+            .into()
     }
 
     fn metadata(&self, object: &Value) -> Value {

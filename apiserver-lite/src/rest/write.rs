@@ -127,13 +127,27 @@ impl Call {
         Err(Status::conflict(self.resource(), &self.name, why))
     }
 
+    /// Looks again, because a definition's deletion may have begun while the body was on its way.
+    fn check_still_defined(&self, name: &str) -> Result<()> {
+        let resource = self.resource();
+        if !resource.custom {
+            return Ok(());
+        }
+        let kind = self.server.catalog.find(&self.server.store, &resource.group, &resource.version, &resource.plural);
+        if kind.ok_or_else(Status::no_such_path)?.is_terminating() {
+            return Err(Status::forbidden(
+                resource,
+                name,
+                "create not allowed while custom resource definition is terminating",
+            ));
+        }
+        Ok(())
+    }
+
     /// `None` if the name is taken.
     async fn try_create(&self, mut object: Value) -> Result<Option<Written>> {
         let (name, now) = (object.name().to_owned(), Timestamp::now());
-        if self.kind.definition.as_ref().is_some_and(|definition| definition.terminating) {
-            let why = "create not allowed while custom resource definition is terminating";
-            return Err(Status::forbidden(self.resource(), &name, why));
-        }
+        self.check_still_defined(&name)?;
         for field in ["deletionTimestamp", "deletionGracePeriodSeconds", "selfLink"] {
             object.unset(&["metadata", field]);
         }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use serde::de::DeserializeOwned;
+use serde::Deserialize;
 use serde_json::Value;
 
 /// The position of a write in the store's single order. Clients know it as `resourceVersion`.
@@ -100,7 +100,7 @@ impl Object {
         self.parse().unwrap_or_default()
     }
 
-    pub(crate) fn parse<T: DeserializeOwned>(&self) -> Option<T> {
+    pub(crate) fn parse<'a, T: Deserialize<'a>>(&'a self) -> Option<T> {
         let failed = |error: &serde_json::Error| tracing::error!(key = self.key.as_str(), %error, "unreadable object");
         serde_json::from_slice(&self.json).inspect_err(failed).ok()
     }

@@ -20,7 +20,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig, crypto::CryptoProvider, 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::{net::TcpStream, time::timeout};
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
 
 /// Only turns a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -166,10 +166,14 @@ impl Client {
         client
     }
 
-    pub(crate) async fn open(&self, method: &str, path: &str, body: String) -> Response<Incoming> {
+    pub(crate) async fn connect(&self) -> TlsStream<TcpStream> {
         let stream = TcpStream::connect(self.address).await.unwrap();
         stream.set_nodelay(true).unwrap();
-        let stream = self.tls.connect(self.address.ip().into(), stream).await.unwrap();
+        self.tls.connect(self.address.ip().into(), stream).await.unwrap()
+    }
+
+    pub(crate) async fn open(&self, method: &str, path: &str, body: String) -> Response<Incoming> {
+        let stream = self.connect().await;
         let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.unwrap();
         tokio::spawn(connection.with_upgrades());
         let mut request = Request::builder().method(method).uri(path).body(Full::new(Bytes::from(body))).unwrap();

@@ -83,6 +83,9 @@ async fn the_pages_of_a_list_are_one_snapshot() {
     assert_eq!(names(&admin.delete(&format!("{CONFIG_MAPS}?fieldSelector=metadata.name!=a")).await.ok()), ["b", "c"]);
     let rest = admin.get(&format!("{CONFIG_MAPS}?continue={}", text(&first["metadata"]["continue"]))).await.ok();
     assert_eq!((names(&rest), version(&rest)), (vec!["c"], version(&first)));
+    let metadata = admin.with("accept", "application/json;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io");
+    let item = json!({"apiVersion": "meta.k8s.io/v1", "kind": "PartialObjectMetadata", "metadata": first["items"][0]["metadata"]});
+    assert_eq!(metadata.get(CONFIG_MAPS).await.ok()["items"], json!([item]));
     let table = admin.with("accept", "application/json;as=Table;v=v1;g=meta.k8s.io").get(CONFIG_MAPS).await.ok();
     assert_eq!((&table["columnDefinitions"][0]["name"], &table["rows"][0]["cells"][0]), (&json!("Name"), &json!("a")));
 }
@@ -171,4 +174,15 @@ async fn both_event_apis_show_the_same_events_until_they_expire() {
     admin.post("/api/v1/namespaces/default/events", event).await.ok();
     assert_eq!(events.next().await.unwrap()["object"]["note"], "hello");
     assert_eq!(events.summary().await, "DELETED e");
+}
+
+#[tokio::test]
+async fn an_openapi_document_is_cached_for_ever_under_its_hash() {
+    let (_cluster, admin) = Cluster::start(&[]);
+    let index = admin.get("/openapi/v3").await.ok();
+    let url = text(&index["paths"]["apis/coordination.k8s.io/v1"]["serverRelativeURL"]);
+    let document = admin.get(url).await;
+    assert!(document.headers["cache-control"].to_str().unwrap().contains("immutable"));
+    assert_eq!(admin.with("if-none-match", document.headers["etag"].to_str().unwrap()).get(url).await.code, 304);
+    assert!(document.ok()["components"]["schemas"]["io.k8s.api.coordination.v1.Lease"].is_object());
 }

@@ -1,6 +1,7 @@
 //! Who gets in, and what they may do.
 
 use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::harness::{Authority, CONFIG_MAPS, Cluster, PODS, named, text};
 
@@ -86,4 +87,20 @@ async fn a_bound_token_is_for_its_audience_and_dies_with_its_pod() {
     assert_eq!(user["extra"]["authentication.kubernetes.io/pod-name"], json!(["p"]));
     admin.delete(&format!("{PODS}/p?gracePeriodSeconds=0")).await.ok();
     bearer.get("/api").await.refused(401, "Unauthorized");
+}
+
+#[tokio::test]
+async fn past_the_limit_of_writes_in_flight_only_administrators_are_served() {
+    let (cluster, admin) = Cluster::start(&["--max-mutating-requests-inflight=1"]);
+    let (ann, mut unfinished) = (cluster.bearer("ann"), cluster.anonymous().connect().await);
+    let head = format!(
+        "POST {WHO_AM_I} HTTP/1.1\r\nAuthorization: Bearer ann\r\nContent-Length: 2\r\nExpect: 100-continue\r\n\r\n"
+    );
+    unfinished.write_all(head.as_bytes()).await.unwrap();
+    // The server asks for the body once the request has its slot.
+    unfinished.read_u8().await.unwrap();
+    let refusal = ann.post(WHO_AM_I, json!({})).await;
+    assert_eq!((refusal.code, refusal.headers["retry-after"].as_bytes()), (429, &b"1"[..]));
+    ann.get("/api").await.ok();
+    admin.post(WHO_AM_I, json!({})).await.ok();
 }
