@@ -1,0 +1,36 @@
+//! Getting images: their names, the credentials for their registries, and the turns that pulls take.
+
+mod credentials;
+mod reference;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+pub(crate) use credentials::Keyring;
+pub(crate) use reference::Reference;
+use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, SemaphorePermit};
+
+/// Lets pulls run side by side, up to a limit, but never two of the same image.
+pub(crate) struct PullQueue {
+    slots: Semaphore,
+    by_image: parking_lot::Mutex<HashMap<String, Weak<Mutex<()>>>>,
+}
+
+impl PullQueue {
+    pub(crate) fn new(limit: Option<usize>) -> Self {
+        let slots = limit.unwrap_or(usize::MAX).clamp(1, Semaphore::MAX_PERMITS);
+        Self { slots: Semaphore::new(slots), by_image: Default::default() }
+    }
+
+    /// Waits for the turn to pull `image`, which lasts until the result is dropped.
+    pub(crate) async fn turn(&self, image: &str) -> (OwnedMutexGuard<()>, Option<SemaphorePermit<'_>>) {
+        let lock = {
+            let mut by_image = self.by_image.lock();
+            by_image.retain(|_, lock| lock.strong_count() > 0);
+            let lock = by_image.get(image).and_then(Weak::upgrade).unwrap_or_default();
+            by_image.insert(image.into(), Arc::downgrade(&lock));
+            lock
+        };
+        (lock.lock_owned().await, self.slots.acquire().await.ok())
+    }
+}

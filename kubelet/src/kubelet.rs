@@ -1,0 +1,154 @@
+//! Starts the kubelet's parts, and holds what they share.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Context;
+use futures::stream::{self, BoxStream, StreamExt};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use keelson_client::Recorder;
+use keelson_cri::{Runtime, v1};
+use keelson_kubelet_server::{Metrics, Server};
+use keelson_node::{Monitor, Pressure};
+use keelson_volumes::{Sources, Volumes};
+use kube::runtime::watcher;
+use tokio::sync::{Notify, Semaphore, watch};
+
+use crate::backoff::until_success;
+use crate::config::{Config, Options};
+use crate::images::PullQueue;
+use crate::registry::Registry;
+use crate::sources::services::Services;
+use crate::{dispatch, node};
+
+/// Sandboxes that start at once, for each processor. More would only make all of them finish last.
+const SANDBOXES_PER_CPU: usize = 3;
+
+/// Settings, clients and channels. No pod's state is here: each pod's task owns its own.
+pub(crate) struct Kubelet {
+    pub config: Config,
+    pub root_dir: PathBuf,
+    pub node_name: String,
+    pub node_ips: Vec<IpAddr>,
+    /// Absent in standalone mode.
+    pub client: Option<kube::Client>,
+    pub recorder: Option<Recorder>,
+    pub runtime: Runtime,
+    pub runtime_version: v1::VersionResponse,
+    pub node: keelson_node::Node,
+    pub sources: Sources,
+    pub volumes: Volumes,
+    pub services: Services,
+    pub metrics: Metrics,
+    pub pods: Arc<Registry>,
+    pub pulls: PullQueue,
+    pub sandbox_slots: Semaphore,
+    pub abilities: watch::Sender<node::Abilities>,
+    pub pressure: watch::Sender<Pressure>,
+    /// The Node as the API has it, or as it would be registered until it does.
+    pub node_object: watch::Sender<Arc<Node>>,
+    /// Told when a connection to the API server has gone silent, which the watches' may have too.
+    pub silence: Arc<Notify>,
+}
+
+/// Runs the kubelet. It returns only if it cannot start.
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let kubelet = Arc::new(Box::pin(Kubelet::new(&options)).await?);
+    let registration = node::registration(&kubelet, options.labels());
+    kubelet.node_object.send_replace(Arc::new(registration.clone()));
+    tokio::spawn(node::maintain(kubelet.clone(), registration));
+    if let Some(client) = &kubelet.client {
+        tokio::spawn(Services::follow(kubelet.clone(), client.clone()));
+    }
+    let monitor = Monitor::new(kubelet.node.clone(), kubelet.volumes.clone(), kubelet.pods.clone());
+    let verdicts =
+        monitor.supervise(kubelet.recorder.clone().map(|recorder| (recorder, node::reference(&kubelet.node_name))));
+    let server = Server {
+        settings: kubelet.config.server.clone(),
+        node_name: kubelet.node_name.clone(),
+        root_dir: kubelet.root_dir.clone(),
+        client: kubelet.client.clone(),
+        runtime: kubelet.runtime.clone(),
+        monitor,
+        metrics: kubelet.metrics.clone(),
+        kubelet: kubelet.clone(),
+    };
+    tracing::info!(node = kubelet.node_name, runtime = kubelet.runtime_version.runtime_name, "started");
+    tokio::select! {
+        served = Box::pin(server.run()) => Ok(served?),
+        dispatched = Box::pin(dispatch::run(kubelet, verdicts)) => dispatched,
+    }
+}
+
+impl Kubelet {
+    async fn new(options: &Options) -> anyhow::Result<Self> {
+        let config = Config::load(options)?;
+        let node_name = node::name(options.hostname_override.as_deref())?;
+        let node_ips = node::addresses(&options.node_ip)?;
+        let root_dir = std::path::absolute(&options.root_dir).context("cannot resolve --root-dir")?;
+        let client = match &options.kubeconfig {
+            Some(path) => Some(keelson_client::connect(Some(path), "kubelet").await?),
+            None => None,
+        };
+        let runtime = Runtime::new(&config.container_runtime_endpoint)?.with_deadline(config.runtime_request_timeout.0);
+        let node = keelson_node::Node::start(config.node.clone(), &root_dir, runtime.clone()).await?;
+        let runtime_version = until_success("reaching the container runtime", || runtime.version()).await;
+        let sources = Sources::new(client.clone());
+        let processors = std::thread::available_parallelism().map_or(1, usize::from);
+        Ok(Self {
+            recorder: client.clone().map(|client| Recorder::new(client, "kubelet", Some(&node_name))),
+            volumes: Volumes::new(&root_dir, node.allocatable().clone(), sources.clone()),
+            services: Services::new(client.is_some()),
+            metrics: Metrics::default(),
+            pods: Arc::default(),
+            pulls: PullQueue::new(config.pull_limit()),
+            sandbox_slots: Semaphore::new(processors * SANDBOXES_PER_CPU),
+            abilities: watch::Sender::default(),
+            pressure: watch::Sender::default(),
+            node_object: watch::Sender::default(),
+            silence: Arc::default(),
+            config,
+            root_dir,
+            node_name,
+            node_ips,
+            client,
+            runtime,
+            runtime_version,
+            node,
+            sources,
+        })
+    }
+
+    /// Watches the objects that match a field selector, starting over whenever the API server has gone silent.
+    pub(crate) fn watch<K>(&self, api: kube::Api<K>, fields: &str) -> BoxStream<'static, watcher::Event<K>>
+    where
+        K: kube::Resource<DynamicType = ()> + Clone + serde::de::DeserializeOwned + std::fmt::Debug + Send + 'static,
+    {
+        let field_selector = Some(fields.to_owned()).filter(|fields| !fields.is_empty());
+        let config = watcher::Config { field_selector, ..watcher::Config::default() };
+        stream::repeat(self.silence.clone())
+            .flat_map(move |silence| {
+                keelson_client::watch(api.clone(), config.clone()).take_until(silence.notified_owned())
+            })
+            .boxed()
+    }
+}
+
+impl keelson_kubelet_server::Kubelet for Kubelet {
+    fn pods(&self) -> Vec<Pod> {
+        self.pods.all().iter().map(|handle| handle.pod_with_status()).collect()
+    }
+
+    fn pod(&self, namespace: &str, name: &str) -> Option<Pod> {
+        Some(self.pods.named(namespace, name)?.pod_with_status())
+    }
+
+    fn trace(&self, namespace: &str, name: &str) -> Option<serde_json::Value> {
+        serde_json::to_value(&self.pods.named(namespace, name)?.timeline.lock().trace).ok()
+    }
+
+    fn configuration(&self) -> serde_json::Value {
+        serde_json::to_value(&self.config).unwrap_or_default()
+    }
+}
