@@ -30,10 +30,13 @@ pub(crate) const TO_RUN: &[Package] = &[
     package("catatonit", Sign::Program("catatonit"), "becomes the sandbox image"),
     package("busybox-static", Sign::StaticProgram("busybox"), "becomes the demo image"),
     package("iptables", Sign::Program("iptables-restore"), "the iptables proxy mode"),
-    package("nftables", Sign::Program("nft"), "the nftables and IPVS proxy modes"),
 ];
 
-const TO_TEST: &[Package] = &[package("iproute2", Sign::Program("ip"), "wires the tests' namespaces")];
+const TO_TEST: &[Package] = &[
+    package("iproute2", Sign::Program("ip"), "wires the tests' namespaces"),
+    package("nftables", Sign::Program("nft"), "sets up egress, and shows the tests what is in the kernel"),
+    package("slirp4netns", Sign::Program("slirp4netns"), "carries pods' egress"),
+];
 
 pub(crate) const FOR_GUEST: &[Package] = &[
     package("qemu-system-x86", Sign::Program("qemu-system-x86_64"), "emulates the guest"),

@@ -1,0 +1,217 @@
+//! The cluster's certificate authority, and a certificate and kubeconfig for each identity.
+//!
+//! The authority's key is never written: once `up` has signed these, nobody can sign another.
+
+use std::fs::{DirBuilder, OpenOptions};
+use std::io::Write;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyPair, KeyUsagePurpose,
+};
+use serde_json::json;
+
+use super::layout::Layout;
+use super::spec::Spec;
+use super::topology::{API_PORT, CLUSTER_DOMAIN, Family, Host};
+
+/// Someone who calls an API. Each has the least rights that its job needs.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Identity {
+    Admin,
+    /// The API server, when it calls a kubelet.
+    Apiserver,
+    Controllers,
+    Scheduler,
+    Dns,
+    Network,
+    Proxy,
+    Kubelet(Host),
+}
+
+pub(super) struct Files {
+    pub(super) certificate: PathBuf,
+    pub(super) key: PathBuf,
+}
+
+impl Files {
+    fn named(layout: &Layout, name: &str) -> Self {
+        let path = |extension| layout.secrets().join(format!("{name}.{extension}"));
+        Self { certificate: path("crt"), key: path("key") }
+    }
+
+    fn write(&self, issued: &Issued) -> anyhow::Result<()> {
+        write_private(&self.certificate, &issued.certificate)?;
+        write_private(&self.key, &issued.key)
+    }
+}
+
+impl Identity {
+    fn user_and_group(self) -> (String, Option<&'static str>) {
+        match self {
+            Self::Admin => ("keelson-admin".into(), Some("system:masters")),
+            Self::Apiserver => ("kube-apiserver-kubelet-client".into(), None),
+            Self::Controllers => ("system:kube-controller-manager".into(), None),
+            Self::Scheduler => ("system:kube-scheduler".into(), None),
+            Self::Dns => ("system:kube-dns".into(), None),
+            Self::Network => ("system:keelson-network".into(), None),
+            Self::Proxy => ("system:kube-proxy".into(), None),
+            Self::Kubelet(node) => (format!("system:node:{node}"), Some("system:nodes")),
+        }
+    }
+
+    fn file_name(self) -> String {
+        self.user_and_group().0.replace(':', "-")
+    }
+
+    pub(super) fn files(self, layout: &Layout) -> Files {
+        Files::named(layout, &self.file_name())
+    }
+
+    pub(super) fn kubeconfig(self, layout: &Layout) -> PathBuf {
+        match self {
+            Self::Admin => layout.kubeconfig(),
+            _ => layout.secrets().join(format!("{}.kubeconfig", self.file_name())),
+        }
+    }
+}
+
+pub(super) fn authority(layout: &Layout) -> PathBuf {
+    layout.secrets().join("ca.crt")
+}
+
+pub(super) fn serving(layout: &Layout, host: Host) -> Files {
+    Files::named(layout, &format!("{host}-serving"))
+}
+
+pub(super) fn token_signing_key(layout: &Layout) -> PathBuf {
+    layout.secrets().join("service-accounts.key")
+}
+
+pub(super) fn relay_password(layout: &Layout) -> PathBuf {
+    layout.secrets().join("relay.password")
+}
+
+pub(super) fn write(layout: &Layout, spec: &Spec) -> anyhow::Result<()> {
+    DirBuilder::new().mode(0o700).create(layout.secrets()).context("cannot make the folder for keys")?;
+    let ca = Authority::new()?;
+    write_private(&authority(layout), &ca.0.pem())?;
+    write_private(&token_signing_key(layout), &new_key()?.serialize_pem())?;
+    write_private(&relay_password(layout), &uuid::Uuid::new_v4().simple().to_string())?;
+    for host in [Host::ControlPlane].into_iter().chain(spec.node_hosts()) {
+        serving(layout, host).write(&ca.server(host, server_names(spec, host))?)?;
+    }
+    Identity::Apiserver.files(layout).write(&ca.client(Identity::Apiserver)?)?;
+
+    let inside = SocketAddr::new(Host::ControlPlane.ip(Family::V4), API_PORT);
+    let components = [Identity::Controllers, Identity::Scheduler, Identity::Dns, Identity::Network, Identity::Proxy];
+    for identity in components.into_iter().chain(spec.node_hosts().map(Identity::Kubelet)) {
+        write_private(&identity.kubeconfig(layout), &ca.kubeconfig(layout, identity, inside)?)?;
+    }
+    let outside = (Ipv4Addr::LOCALHOST, spec.api_port).into();
+    write_private(&layout.kubeconfig(), &ca.kubeconfig(layout, Identity::Admin, outside)?)?;
+    // Whoever ran `sudo keelson up` can then run kubectl without sudo.
+    let id = |variable| std::env::var(variable).ok()?.parse().ok();
+    std::os::unix::fs::chown(layout.kubeconfig(), id("SUDO_UID"), id("SUDO_GID"))
+        .context("cannot hand over the kubeconfig")
+}
+
+fn server_names(spec: &Spec, host: Host) -> Vec<String> {
+    let mut names = vec![host.to_string()];
+    names.extend(spec.ip_family.each().map(|family| host.ip(family).to_string()));
+    if host == Host::ControlPlane {
+        let usual = ["localhost", "127.0.0.1", "kubernetes", "kubernetes.default", "kubernetes.default.svc"];
+        names.extend(usual.map(String::from));
+        names.push(format!("kubernetes.default.svc.{CLUSTER_DOMAIN}"));
+        names.extend(Family::V4.services().hosts().next().map(|service| service.to_string()));
+    }
+    names
+}
+
+struct Issued {
+    certificate: String,
+    key: String,
+}
+
+struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+impl Authority {
+    fn new() -> Result<Self, rcgen::Error> {
+        let mut request = CertificateParams::default();
+        request.distinguished_name = subject("keelson-ca", None);
+        request.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        request.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
+        CertifiedIssuer::self_signed(request, new_key()?).map(Self)
+    }
+
+    fn server(&self, host: Host, names: Vec<String>) -> Result<Issued, rcgen::Error> {
+        self.issue(
+            CertificateParams::new(names)?,
+            subject(&host.to_string(), None),
+            ExtendedKeyUsagePurpose::ServerAuth,
+        )
+    }
+
+    fn client(&self, identity: Identity) -> Result<Issued, rcgen::Error> {
+        let (user, group) = identity.user_and_group();
+        self.issue(CertificateParams::default(), subject(&user, group), ExtendedKeyUsagePurpose::ClientAuth)
+    }
+
+    fn issue(
+        &self,
+        mut request: CertificateParams,
+        to: DistinguishedName,
+        purpose: ExtendedKeyUsagePurpose,
+    ) -> Result<Issued, rcgen::Error> {
+        request.distinguished_name = to;
+        request.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        request.extended_key_usages = vec![purpose];
+        request.use_authority_key_identifier_extension = true;
+        let key = new_key()?;
+        Ok(Issued { certificate: request.signed_by(&key, &self.0)?.pem(), key: key.serialize_pem() })
+    }
+
+    fn kubeconfig(&self, layout: &Layout, identity: Identity, server: SocketAddr) -> anyhow::Result<String> {
+        let (issued, name) = (self.client(identity)?, format!("keelson-{}", layout.name));
+        let cluster = json!({
+            "server": format!("https://{server}"),
+            "certificate-authority-data": BASE64_STANDARD.encode(self.0.pem()),
+        });
+        let user = json!({
+            "client-certificate-data": BASE64_STANDARD.encode(issued.certificate),
+            "client-key-data": BASE64_STANDARD.encode(issued.key),
+        });
+        let kubeconfig = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": name, "cluster": cluster}],
+            "users": [{"name": name, "user": user}],
+            "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
+            "current-context": name,
+        });
+        Ok(format!("{kubeconfig:#}\n"))
+    }
+}
+
+/// P-256 is what every client speaks, and many times faster in a handshake than the larger curves.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
+fn subject(user: &str, group: Option<&str>) -> DistinguishedName {
+    let mut name = DistinguishedName::new();
+    group.inspect(|group| name.push(DnType::OrganizationName, *group));
+    name.push(DnType::CommonName, user);
+    name
+}
+
+fn write_private(path: &Path, text: &str) -> anyhow::Result<()> {
+    let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
+    file.and_then(|mut file| file.write_all(text.as_bytes()))
+        .with_context(|| format!("cannot write {}", path.display()))
+}

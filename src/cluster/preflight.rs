@@ -1,0 +1,110 @@
+//! Checks, before anything is made, that this machine can run the cluster that was asked for.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use keelson_proxy::Mode;
+use procfs::process::Process;
+
+use super::cgroups::Cgroups;
+use super::egress;
+use super::spec::Spec;
+use super::topology::IpFamily;
+
+/// Where the search for a free port starts: clear of 6443, which another Kubernetes on this machine may want later.
+const FIRST_API_PORT: u16 = 7443;
+const CAP_SYS_RESOURCE: u32 = 24;
+
+/// What the cluster has to know of the machine.
+pub(super) struct Machine {
+    pub(super) cgroups: Cgroups,
+    pub(super) runtime: PathBuf,
+    /// The program that holds each pod's namespaces open.
+    pub(super) sandbox_program: PathBuf,
+    pub(super) may_raise_limits: bool,
+    pub(super) has_apparmor: bool,
+}
+
+pub(super) fn require_root() -> anyhow::Result<()> {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "this needs root, since a cluster is made of namespaces and cgroups; run it with sudo"
+    );
+    Ok(())
+}
+
+pub(super) fn inspect(spec: &Spec, runtime: &Path) -> anyhow::Result<Machine> {
+    let cgroups = Cgroups::find()?;
+    check_kernel(spec, &cgroups)?;
+    for (name, package) in needed_programs(spec.proxy_mode) {
+        program(name, package)?;
+    }
+    if spec.egress {
+        program(egress::PROGRAM, "slirp4netns")?;
+        program("nft", "nftables")?;
+    }
+    let may_raise_limits = Process::myself()?.status()?.capeff >> CAP_SYS_RESOURCE & 1 == 1;
+    Ok(Machine {
+        cgroups,
+        runtime: program(runtime, "runc")?,
+        sandbox_program: program("catatonit", "catatonit")?,
+        may_raise_limits,
+        has_apparmor: may_raise_limits && find("apparmor_parser".as_ref()).is_some(),
+    })
+}
+
+fn check_kernel(spec: &Spec, cgroups: &Cgroups) -> anyhow::Result<()> {
+    for kind in ["net", "mnt", "pid", "uts", "ipc"] {
+        ensure!(
+            Path::new("/proc/self/ns").join(kind).exists(),
+            "this kernel has no {kind} namespaces; use a distribution's kernel"
+        );
+    }
+    ensure!(!cgroups.is_empty(), "no cgroups are mounted; try `mount -t cgroup2 none /sys/fs/cgroup`");
+    ensure!(
+        spec.proxy_mode != Mode::Ebpf || cgroups.unified().is_some(),
+        "the ebpf proxy mode needs cgroup2 under /sys/fs/cgroup; mount it, or use --proxy-mode iptables"
+    );
+    ensure!(
+        spec.ip_family != IpFamily::Dual || Path::new("/proc/sys/net/ipv6").exists(),
+        "this kernel has no IPv6; enable it, or use --ip-family ipv4"
+    );
+    Ok(())
+}
+
+/// Each with the Debian package that holds it.
+fn needed_programs(mode: Mode) -> impl Iterator<Item = (&'static str, &'static str)> {
+    let for_mode = (mode == Mode::Iptables).then_some(("iptables-restore", "iptables"));
+    ["containerd", "containerd-shim-runc-v2", "ctr"].map(|name| (name, "containerd")).into_iter().chain(for_mode)
+}
+
+pub(super) fn program(name: impl AsRef<Path>, package: &str) -> anyhow::Result<PathBuf> {
+    let name = name.as_ref();
+    find(name).with_context(|| format!("cannot find the program {}; try `apt-get install {package}`", name.display()))
+}
+
+/// The absolute path of a program that is given by its name or a path.
+pub(super) fn find(program: &Path) -> Option<PathBuf> {
+    let candidates = match program.components().count() {
+        1 => std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(program)).collect(),
+        _ => vec![program.to_owned()],
+    };
+    let runnable =
+        |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
+    std::path::absolute(candidates.into_iter().find(runnable)?).ok()
+}
+
+pub(super) fn api_port(wanted: Option<u16>) -> anyhow::Result<u16> {
+    let probe = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map(|_| port);
+    match wanted {
+        Some(port) => probe(port).with_context(|| {
+            format!("cannot use port {port} of 127.0.0.1 (free it, or choose another with --api-port)")
+        }),
+        None => match (FIRST_API_PORT..FIRST_API_PORT + 1000).find_map(|port| probe(port).ok()) {
+            Some(port) => Ok(port),
+            None => bail!("no port from {FIRST_API_PORT} on can be used on 127.0.0.1; choose one with --api-port"),
+        },
+    }
+}

@@ -1,0 +1,120 @@
+//! What a cluster was asked to be: written once by `up`, read by its hosts and by every later command.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::{Context, ensure};
+use clap::ValueEnum;
+use keelson_proxy::Mode;
+use serde::{Deserialize, Serialize};
+
+use super::component::Component;
+use super::layout::Layout;
+use super::topology::{Host, IpFamily};
+
+const FORMAT: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Spec {
+    pub(super) nodes: u8,
+    pub(super) proxy_mode: Mode,
+    pub(super) ip_family: IpFamily,
+    /// On 127.0.0.1 of the machine.
+    pub(super) api_port: u16,
+    pub(super) kubelet: Option<PathBuf>,
+    pub(super) kube_proxy: Option<PathBuf>,
+    pub(super) offline: bool,
+    pub(super) egress: bool,
+    pub(super) registry_ports: Vec<u16>,
+    pub(super) extra_arguments: Vec<ExtraArgument>,
+}
+
+/// One more word for a component's command line.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct ExtraArgument {
+    pub(super) component: Component,
+    pub(super) word: String,
+}
+
+impl FromStr for ExtraArgument {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, word) = text.split_once('=').ok_or("write COMPONENT=ARGUMENT, as in kubelet=--log-level=debug")?;
+        let component = Component::from_str(name, false).map_err(|_| format!("there is no component {name:?}"))?;
+        Ok(Self { component, word: word.into() })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+impl Spec {
+    pub(super) fn load(layout: &Layout) -> anyhow::Result<Self> {
+        layout.require_up()?;
+        let read = std::fs::read(layout.spec()).map_err(Into::into).and_then(|bytes| Self::decode(&bytes));
+        read.with_context(|| {
+            format!("cannot read {}; {} removes the cluster", layout.spec().display(), layout.command("down"))
+        })
+    }
+
+    fn decode(bytes: &[u8]) -> anyhow::Result<Self> {
+        let Versioned { format, content } = serde_json::from_slice::<Versioned<serde_json::Value>>(bytes)?;
+        ensure!(format == FORMAT, "it has format {format}, and this release knows format {FORMAT}");
+        Ok(serde_json::from_value(content)?)
+    }
+
+    pub(super) fn save(&self, layout: &Layout) -> anyhow::Result<()> {
+        let text = serde_json::to_string_pretty(&Versioned { format: FORMAT, content: self })?;
+        std::fs::write(layout.spec(), text).with_context(|| format!("cannot write {}", layout.spec().display()))
+    }
+
+    pub(super) fn node_hosts(&self) -> impl Iterator<Item = Host> + use<> {
+        (1..=self.nodes).map(Host::Node)
+    }
+
+    pub(super) fn hosts(&self) -> impl Iterator<Item = Host> + use<> {
+        [Host::ControlPlane].into_iter().chain(self.node_hosts()).chain([Host::Outside])
+    }
+
+    /// What runs on `host`, in the order in which it starts.
+    pub(super) fn components(&self, host: Host) -> &'static [Component] {
+        use Component::*;
+        match host {
+            Host::ControlPlane if self.egress => &[Apiserver, Egress, Controllers, Scheduler, Dns, Network],
+            Host::ControlPlane => &[Apiserver, Controllers, Scheduler, Dns, Network],
+            Host::Node(_) if self.offline => &[Containerd, Network, Kubelet, Proxy],
+            Host::Node(_) => &[Containerd, Relay, Network, Kubelet, Proxy],
+            Host::Outside => &[],
+        }
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+
+    const FIRST_FORMAT: &str = r#"{"format": 1, "nodes": 2, "proxyMode": "iptables", "ipFamily": "dual", "apiPort": 7443,
+        "kubelet": null, "kubeProxy": null, "offline": false, "egress": true, "registryPorts": [5000],
+        "extraArguments": [{"component": "kubelet", "word": "--log-level=debug"}]}"#;
+
+    pub(in crate::cluster) fn example() -> Spec {
+        Spec::decode(FIRST_FORMAT.as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn the_first_format_opens() {
+        let hosts: Vec<_> = example().hosts().map(|host| host.to_string()).collect();
+        assert_eq!(hosts, ["control-plane", "node-1", "node-2", "outside"]);
+    }
+
+    #[test]
+    fn a_later_format_is_refused_by_its_number() {
+        assert!(Spec::decode(br#"{"format": 2}"#).unwrap_err().to_string().contains("format 2"));
+    }
+}

@@ -1,0 +1,213 @@
+//! `keelson up`: makes the cluster whole, or not at all.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use keelson_proxy::Mode;
+
+use super::component::Component;
+use super::host::{self, Init, Request};
+use super::layout::{self, Layout, STATE_PARENT};
+use super::preflight::{self, Machine};
+use super::progress::step;
+use super::spec::{ExtraArgument, Spec};
+use super::topology::{Host, IpFamily, MOST_NODES};
+use super::{down, egress, image, lan, pki, readiness, settings};
+use crate::image::Image;
+use crate::signals;
+
+#[derive(clap::Args, Debug)]
+pub(crate) struct Options {
+    /// How many nodes to start
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=i64::from(MOST_NODES)))]
+    nodes: u8,
+    /// The service proxy's dataplane [default: ebpf, or iptables with --kube-proxy]
+    #[arg(long, value_name = "MODE")]
+    proxy_mode: Option<Mode>,
+    /// The address families of nodes, pods and services
+    #[arg(long, value_name = "FAMILY", default_value = "ipv4")]
+    ip_family: IpFamily,
+    /// The API's port on 127.0.0.1 [default: the first free one from 7443]
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    api_port: Option<u16>,
+    /// Run this kubelet, such as upstream's, in place of Keelson's
+    #[arg(long, value_name = "PATH")]
+    kubelet: Option<PathBuf>,
+    /// Run this kube-proxy in place of Keelson's proxy
+    #[arg(long, value_name = "PATH")]
+    kube_proxy: Option<PathBuf>,
+    /// The OCI runtime, such as runc or crun
+    #[arg(long, value_name = "PROGRAM", default_value = "runc")]
+    runtime: PathBuf,
+    /// Do not pull images over the machine's network
+    #[arg(long)]
+    offline: bool,
+    /// Let pods and nodes open connections to whatever the machine can reach, and resolve its names
+    #[arg(long, conflicts_with = "offline")]
+    egress: bool,
+    /// Let the nodes pull from a registry on this port of the machine's localhost
+    #[arg(long, value_name = "PORT", conflicts_with = "offline", value_parser = clap::value_parser!(u16).range(1..))]
+    registry_port: Vec<u16>,
+    /// Add a word to a component's command line, as in kubelet=--log-level=debug
+    #[arg(long = "arg", value_name = "COMPONENT=ARGUMENT")]
+    extra_arguments: Vec<ExtraArgument>,
+    /// Give up, and remove the cluster, after this many seconds
+    #[arg(long, value_name = "SECONDS", default_value_t = 300)]
+    timeout: u32,
+}
+
+impl Options {
+    fn spec(&self) -> anyhow::Result<Spec> {
+        let usual_mode = if self.kube_proxy.is_some() { Mode::Iptables } else { Mode::Ebpf };
+        let proxy_mode = self.proxy_mode.unwrap_or(usual_mode);
+        ensure!(
+            self.kube_proxy.is_none() || proxy_mode != Mode::Ebpf,
+            "kube-proxy has no ebpf mode; choose another --proxy-mode"
+        );
+        let program = |flag, path: &Option<PathBuf>| {
+            let find = |path: &Path| {
+                preflight::find(path).with_context(|| format!("--{flag}: {} is not a program", path.display()))
+            };
+            path.as_deref().map(find).transpose()
+        };
+        Ok(Spec {
+            nodes: self.nodes,
+            proxy_mode,
+            ip_family: self.ip_family,
+            api_port: preflight::api_port(self.api_port)?,
+            kubelet: program("kubelet", &self.kubelet)?,
+            kube_proxy: program("kube-proxy", &self.kube_proxy)?,
+            offline: self.offline,
+            egress: self.egress,
+            registry_ports: self.registry_port.clone(),
+            extra_arguments: self.extra_arguments.clone(),
+        })
+    }
+}
+
+pub(super) async fn run(layout: &Layout, options: Options) -> anyhow::Result<()> {
+    let _alone = layout::lock(STATE_PARENT.as_ref())?;
+    refuse_existing(layout).await?;
+    let spec = options.spec()?;
+    let machine = preflight::inspect(&spec, &options.runtime)?;
+
+    let interrupted = signals::interruption()?;
+    let built = tokio::select! {
+        built = build(layout, &spec, &machine, Duration::from_secs(options.timeout.into())) => built,
+        () = interrupted => Err(anyhow!("interrupted")),
+    };
+    if let Err(error) = built {
+        return Err(match down::remove(layout, &machine.cgroups).await {
+            Ok(()) => anyhow!("{error:#}\nThe cluster has been removed."),
+            Err(also) => {
+                anyhow!("{error:#}\nRemoving the cluster failed too: {also:#}; try {}.", layout.command("down"))
+            }
+        });
+    }
+    eprintln!("The cluster is up. To use it: export KUBECONFIG={}", layout.kubeconfig().display());
+    Ok(())
+}
+
+async fn refuse_existing(layout: &Layout) -> anyhow::Result<()> {
+    let (name, down) = (&layout.name, layout.command("down"));
+    if host::ask(layout, Host::ControlPlane, Request::Status).await.is_ok() {
+        bail!("the cluster \"{name}\" is already up; remove it with {down}, or start another with --name");
+    }
+    ensure!(
+        !layout.root.exists(),
+        "the cluster \"{name}\" no longer runs, but its files remain; remove them with {down}"
+    );
+    Ok(())
+}
+
+async fn build(layout: &Layout, spec: &Spec, machine: &Machine, patience: Duration) -> anyhow::Result<()> {
+    let began = tokio::time::Instant::now();
+    step("Making the hosts", "Hosts and their network", async {
+        write_files(layout, spec, machine)?;
+        start_hosts(layout, spec, machine).await
+    })
+    .await?;
+
+    let mut waiting_for = String::from("the API server");
+    let started = async {
+        let api = step("Starting the API server", "API server", start_api(layout, spec)).await?;
+        start_the_rest(layout, spec).await?;
+        let sandbox = Image::of_program(image::SANDBOX, &machine.sandbox_program, &["/catatonit", "-P"]);
+        let ready = async {
+            tokio::try_join!(image::install(layout, spec, sandbox), readiness::cluster(&api, spec, &mut waiting_for))
+        };
+        step("Waiting for the nodes", &format!("Nodes ready, with the {} dataplane", spec.proxy_mode), ready).await
+    };
+    let in_time = tokio::select! {
+        // A death explains whatever else fails with it.
+        biased;
+        death = readiness::first_death(layout, spec) => return Err(death),
+        outcome = tokio::time::timeout_at(began + patience, started) => outcome,
+    };
+    match in_time {
+        Ok(outcome) => outcome.map(drop),
+        Err(_) => bail!(
+            "still waiting for {waiting_for} after {} s (--timeout)\n{}",
+            patience.as_secs(),
+            readiness::last_words(layout, spec)
+        ),
+    }
+}
+
+fn write_files(layout: &Layout, spec: &Spec, machine: &Machine) -> anyhow::Result<()> {
+    let folders = || -> std::io::Result<()> {
+        // Others may pass through to the kubeconfig, whose own mode decides who reads it, whatever root's umask is.
+        fs::create_dir_all(&layout.root)?;
+        layout
+            .root
+            .ancestors()
+            .take(2)
+            .try_for_each(|folder| fs::set_permissions(folder, Permissions::from_mode(0o711)))?;
+        for folder in spec.hosts().map(|host| layout.host(host)).chain([layout.programs()]) {
+            DirBuilder::new().mode(0o700).create(folder)?;
+        }
+        fs::copy("/proc/self/exe", layout.program())?;
+        let mut aliases = keelson_cni::plugin::NAMES.iter().map(|name| layout.programs().join(name));
+        aliases.try_for_each(|alias| if alias.exists() { Ok(()) } else { fs::hard_link(layout.program(), alias) })
+    };
+    folders().with_context(|| format!("cannot set up {}", layout.root.display()))?;
+    spec.save(layout)?;
+    pki::write(layout, spec)?;
+    spec.node_hosts().try_for_each(|node| settings::write(layout, spec, machine, node))
+}
+
+async fn start_hosts(layout: &Layout, spec: &Spec, machine: &Machine) -> anyhow::Result<()> {
+    spec.hosts().try_for_each(|host| machine.cgroups.make(layout, host))?;
+    let inits = spec.hosts().map(|host| Init::spawn(layout, host)).collect::<anyhow::Result<Vec<_>>>()?;
+    for mut init in inits {
+        init.ready(layout).await?;
+    }
+    if spec.egress {
+        egress::install_rules(layout).await?;
+    }
+    lan::connect(layout, spec).await
+}
+
+/// The runtimes start alongside, as they need no API and take the longest.
+async fn start_api(layout: &Layout, spec: &Spec) -> anyhow::Result<kube::Client> {
+    host::ask(layout, Host::ControlPlane, Request::Start(Component::Apiserver)).await?;
+    for node in spec.node_hosts() {
+        host::ask(layout, node, Request::Start(Component::Containerd)).await?;
+    }
+    let api = layout.client().await?;
+    readiness::api(&api).await?;
+    Ok(api)
+}
+
+async fn start_the_rest(layout: &Layout, spec: &Spec) -> anyhow::Result<()> {
+    for host in spec.hosts() {
+        let rest = spec.components(host).iter().filter(|c| !matches!(c, Component::Apiserver | Component::Containerd));
+        for &component in rest {
+            host::ask(layout, host, Request::Start(component)).await?;
+        }
+    }
+    Ok(())
+}
