@@ -7,6 +7,7 @@
 //! Each of these is one walk over a *shape*. The shapes of the built-in kinds come from `kinds.txt`, which
 //! `cargo xtask schema` derives from upstream; those of custom resources come from their definitions.
 
+mod custom;
 mod error;
 mod json;
 mod jsonpath;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
+use self::custom::Definition;
 pub use self::error::{DecodeError, Dropped, PatchError, Violation};
 pub use self::json::decode_json;
 pub use self::jsonpath::JsonPath;
@@ -43,7 +45,7 @@ struct Kind {
     api_version: String,
     name: String,
     shape: Shape,
-    custom: Option<()>,
+    custom: Option<Box<Definition>>,
 }
 
 impl Schema {
@@ -57,28 +59,24 @@ impl Schema {
     pub fn custom(definition: &Value, version: &str) -> Result<Self, Vec<Violation>> {
         let text = |pointer| definition.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
         let (api_version, name) = (format!("{}/{version}", text("/spec/group")), text("/spec/names/kind").into());
-        let _ = table::object_meta();
-        Ok(Self(Arc::new(Kind {
-            api_version,
-            name,
-            shape: Shape::Struct { of: shape::StructRef::Custom(shape::Struct { fields: Vec::new() }), atomic: false },
-            custom: Some(()),
-        })))
+        let custom = Definition::compile(definition, version)?;
+        Ok(Self(Arc::new(Kind { api_version, name, shape: custom.shape(), custom: Some(Box::new(custom)) })))
     }
 
     /// Gives an object its stored form: checks types, drops unknown fields, nulls and Go's empty values, and makes
     /// quantities and times canonical. A custom resource is pruned and gets its defaults.
     pub fn normalize(&self, object: &mut Value) -> Result<Vec<Dropped>, DecodeError> {
         let mut dropped = Vec::new();
-        if self.0.custom.is_none() {
-            normalize::normalize(self.shape(), object, &Path::ROOT, &mut dropped)?;
+        match &self.0.custom {
+            Some(custom) => custom.normalize(object, &mut dropped)?,
+            None => normalize::normalize(self.shape(), object, &Path::ROOT, &mut dropped)?,
         }
         Ok(dropped)
     }
 
     /// Checks a custom resource against its schema and rules. A built-in kind has no violations here.
-    pub fn validate(&self, _object: &Value, _old: Option<&Value>) -> Vec<Violation> {
-        Vec::new()
+    pub fn validate(&self, object: &Value, old: Option<&Value>) -> Vec<Violation> {
+        self.0.custom.as_ref().map(|custom| custom.validate(object, old)).unwrap_or_default()
     }
 
     /// Patches a copy of the live object. The result is yet to be normalized.

@@ -6,6 +6,7 @@ use super::descriptions::Descriptions;
 use super::{Served, group_version_kind};
 use crate::shape::{Field, Identity, Scalar, Shape, Struct, StructRef};
 use crate::table::Entry;
+use crate::{Schema, table};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Dialect {
@@ -25,9 +26,29 @@ impl Definitions {
         let described = resources.iter().filter(|_| dialect == Dialect::V3).map(|resource| &resource.schema);
         let mut definitions = Self { dialect, descriptions: Descriptions::of(described), by_name: Map::new() };
         for resource in resources {
-            definitions.schema(resource.schema.shape());
+            match &resource.schema.0.custom {
+                Some(custom) => definitions.custom(&resource.schema, custom.source()),
+                None => drop(definitions.schema(resource.schema.shape())),
+            }
         }
         definitions.by_name.into()
+    }
+
+    fn custom(&mut self, kind: &Schema, mut schema: Value) {
+        if self.dialect == Dialect::V2 {
+            schema = downgrade(&schema);
+        }
+        // In version 2, to name any field is to refuse the others.
+        if self.dialect == Dialect::V3 || schema.get("properties").is_some() {
+            schema["properties"]["apiVersion"] =
+                json!({"type": "string", "description": "The group and version of this object's schema."});
+            schema["properties"]["kind"] = json!({"type": "string", "description": "What this object is."});
+            schema["properties"]["metadata"] = self.property(&Field::new("metadata", table::object_meta()));
+        }
+        schema["x-kubernetes-group-version-kind"] = json!([group_version_kind(kind.api_version(), kind.kind())]);
+        let (group, version) = kind.api_version().split_once('/').unwrap_or_default();
+        let name: Vec<_> = group.rsplit('.').chain([version, kind.kind()]).collect();
+        self.by_name.insert(name.join("."), schema);
     }
 
     fn schema(&mut self, shape: &Shape) -> Value {
@@ -151,4 +172,31 @@ fn describe(schema: &mut Value, description: Option<&Value>) {
     if let Some(description) = description {
         schema["description"] = description.clone();
     }
+}
+
+/// What version 2 can say of a custom schema without making a client refuse a valid object.
+fn downgrade(source: &Value) -> Value {
+    if ["nullable", "x-kubernetes-preserve-unknown-fields", "x-kubernetes-embedded-resource"]
+        .iter()
+        .any(|flag| source[flag] == true)
+    {
+        return json!({});
+    }
+    let part = |(keyword, value): (&String, &Value)| {
+        let is_demanded = |name: &&Value| {
+            let property = &source["properties"][name.as_str().unwrap_or_default()];
+            property["nullable"] != true && property.get("default").is_none()
+        };
+        let value = match (keyword.as_str(), value) {
+            ("type" | "format", _) => value.clone(),
+            ("required", Value::Array(names)) => names.iter().filter(is_demanded).cloned().collect(),
+            ("items" | "additionalProperties", Value::Object(_)) => downgrade(value),
+            ("properties", Value::Object(properties)) => {
+                properties.iter().map(|(name, property)| (name, downgrade(property))).collect()
+            }
+            _ => return None,
+        };
+        Some((keyword.clone(), value))
+    };
+    source.as_object().into_iter().flatten().filter_map(part).collect()
 }
