@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, bail, ensure};
 use keelson_dataplane::{Change, Dataplane, Error, Frontends, Mode, Presence, Protocol, Rejected, Settings, diff};
 use keelson_dataplane_ebpf::Ebpf;
-use keelson_dataplane_netfilter::{Iptables, Nftables};
+use keelson_dataplane_netfilter::{Iptables, Ipvs, Nftables};
 
 use crate::config::Config;
 
@@ -22,13 +22,17 @@ pub(crate) struct Dataplanes {
 
 /// Conntrack carries a flow for as long as any NAT hook stays, whoever picked its backend.
 fn is_carried_by_conntrack(mode: Mode) -> bool {
-    matches!(mode, Mode::Iptables | Mode::Nftables)
+    mode != Mode::Ebpf
 }
 
 impl Dataplanes {
     pub(crate) fn of_this_node(config: &Config) -> Self {
         let ebpf = Ebpf::new(keelson_dataplane_ebpf::Config::new(config.cgroup_path.clone()));
-        Self::new(vec![Box::new(ebpf), Box::<Iptables>::default(), Box::<Nftables>::default()], config.mode)
+        let ipvs = Ipvs::new(config.ipvs_scheduler);
+        Self::new(
+            vec![Box::new(ebpf), Box::<Iptables>::default(), Box::<Nftables>::default(), Box::new(ipvs)],
+            config.mode,
+        )
     }
 
     pub(crate) fn new(all: Vec<Box<dyn Dataplane>>, active: Mode) -> Self {

@@ -76,7 +76,7 @@ fn address(tuple: Attributes, end: &End) -> Option<SocketAddr> {
 }
 
 /// Deletes the UDP flows that these changes leave without their backend.
-pub fn forget_stale_flows(changes: &[Change]) -> Result<()> {
+pub(crate) fn forget_stale_flows(changes: &[Change]) -> Result<()> {
     for family in Family::ALL {
         let own = changes.iter().filter(|change| change.key.protocol == Protocol::Udp && change.key.family() == family);
         let changed: HashMap<_, _> = own.map(|change| (change.key, change.frontend.as_ref())).collect();
@@ -95,7 +95,7 @@ fn forget(family: Family, changed: &HashMap<FrontendKey, Option<&Frontend>>) -> 
         message.nest(TUPLE_ORIGINAL, |tuple| tuple.nest(TUPLE_PROTOCOL, |inner| inner.bytes(PROTOCOL_NUMBER, &udp)));
         message.nest(FILTER, |filter| filter.bytes(FILTER_ORIGINAL, &FILTER_BY_PROTOCOL.to_ne_bytes()));
     });
-    let (mut socket, mut deletions) = (Socket::default(), Vec::new());
+    let (mut socket, mut deletions) = (Socket::netfilter(), Vec::new());
     socket.exchange(&list, &mut |entry| {
         let Some(flow) = Flow::parse(entry) else { return };
         if changed.get(&flow.dialled).is_some_and(|frontend| flow.is_stale(*frontend)) {
@@ -127,11 +127,11 @@ fn deletion(family: u8, entry: Attributes) -> Writer {
 }
 
 /// How many open flows depend on a NAT hook. Conntrack does not record whose rule translated a flow.
-pub fn open_translated_flows() -> Result<usize> {
+pub(crate) fn open_translated_flows() -> Result<usize> {
     let mut list = Writer::default();
     list.message(GET, DUMP, libc::AF_UNSPEC as u8, |_| {});
     let mut count = 0;
-    let listed = Socket::default().exchange(&list, &mut |entry| {
+    let listed = Socket::netfilter().exchange(&list, &mut |entry| {
         let is_open = |flow: Flow| !flow.closed && flow.status & (SOURCE_NAT | DESTINATION_NAT) != 0;
         count += usize::from(Flow::parse(entry).is_some_and(is_open));
     });
@@ -140,7 +140,7 @@ pub fn open_translated_flows() -> Result<usize> {
 
 /// A segment that conntrack calls invalid is not translated back, and its receiver answers with a reset. Dropping
 /// invalid packets instead would break traffic that crosses the node in one direction only.
-pub fn tolerate_segments_out_of_window() {
+pub(crate) fn tolerate_segments_out_of_window() {
     // Read-only in some containers, and kernels since 6.1 let most such segments pass anyway.
     _ = std::fs::write("/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal", "1");
 }

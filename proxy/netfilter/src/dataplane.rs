@@ -1,4 +1,4 @@
-//! What the two modes share: the split by address family, and conntrack.
+//! What the modes share: the split by address family, and conntrack.
 
 use std::collections::BTreeSet;
 
@@ -11,8 +11,9 @@ use crate::{conntrack, loopback};
 /// One mode's rules for one address family. The methods mean what they mean on [`Dataplane`].
 pub trait Ruleset: Send {
     const MODE: Mode;
+    type Options: Copy + Default + Send;
 
-    fn new(family: Family) -> Self;
+    fn new(family: Family, options: Self::Options) -> Self;
     fn probe(&mut self) -> Result<()>;
     fn presence(&mut self) -> Result<Presence>;
     fn sync(&mut self, settings: &Settings, frontends: Frontends) -> Result<()>;
@@ -22,6 +23,7 @@ pub trait Ruleset: Send {
     fn entries(&mut self, key: &FrontendKey) -> Result<Vec<KernelEntry>>;
     /// Leaves only a NAT hook, without which conntrack would stop translating the flows that it has.
     fn drain(&mut self) -> Result<()>;
+    /// Goes by what it finds, since a damaged ruleset may have lost the very chain that `presence` looks for.
     fn cleanup(&mut self) -> Result<()>;
 }
 
@@ -32,7 +34,8 @@ struct Half<R> {
     in_use: bool,
 }
 
-pub struct Netfilter<R> {
+pub struct Netfilter<R: Ruleset> {
+    options: R::Options,
     halves: [Half<R>; 2],
     settings: Settings,
     on_loopback: BTreeSet<FrontendKey>,
@@ -40,12 +43,16 @@ pub struct Netfilter<R> {
 
 impl<R: Ruleset> Default for Netfilter<R> {
     fn default() -> Self {
-        let halves = Family::ALL.map(|family| Half { family, rules: R::new(family), in_use: false });
-        Self { halves, settings: Settings::default(), on_loopback: BTreeSet::new() }
+        Self::new(R::Options::default())
     }
 }
 
 impl<R: Ruleset> Netfilter<R> {
+    pub fn new(options: R::Options) -> Self {
+        let halves = Family::ALL.map(|family| Half { family, rules: R::new(family, options), in_use: false });
+        Self { options, halves, settings: Settings::default(), on_loopback: BTreeSet::new() }
+    }
+
     /// Whether `route_localnet` is on for the sake of the rules in the kernel, whichever process wrote them.
     fn routes_loopback(&mut self) -> bool {
         loopback::is_routed() && self.read().is_ok_and(|found| found.keys().any(loopback::needs_routing))
@@ -63,7 +70,7 @@ impl<R: Ruleset> Netfilter<R> {
     fn withdraw(&mut self, remove: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let routed_loopback = self.routes_loopback();
         remove(self)?;
-        *self = Self::default();
+        *self = Self::new(self.options);
         if routed_loopback { loopback::hand_over() } else { Ok(()) }
     }
 
@@ -170,8 +177,6 @@ impl<R: Ruleset> Dataplane for Netfilter<R> {
     }
 
     fn cleanup(&mut self) -> Result<()> {
-        // Not by presence: a damaged ruleset may have lost the very chain that tells of it.
-        let clean = |half: &mut Half<R>| if half.rules.probe().is_ok() { half.rules.cleanup() } else { Ok(()) };
-        self.withdraw(|both| both.halves.iter_mut().try_for_each(clean))
+        self.withdraw(|both| both.halves.iter_mut().try_for_each(|half| half.rules.cleanup()))
     }
 }

@@ -1,23 +1,29 @@
-//! The iptables and nftables dataplanes.
+//! The iptables, nftables and IPVS dataplanes.
 //!
-//! Both pick a backend for a flow's first packet in the NAT hooks, and leave the rest of the flow to conntrack. Each is
+//! All pick a backend for a flow's first packet in the NAT hooks, and leave the rest of the flow to conntrack. Each is
 //! a `Ruleset` for one address family; `Netfilter` joins two of those into a dataplane. A frontend becomes rules or set
 //! elements through a pure function, and comes back from the kernel through its inverse.
 
-pub mod conntrack;
+mod conntrack;
 mod dataplane;
 mod iptables;
+mod ipvs;
 mod loopback;
 mod netlink;
 mod nftables;
 #[cfg(test)]
 mod samples;
 
+pub use ipvs::Scheduler;
+
 /// One `iptables-restore --noflush` for each batch, and a dispatch tree over address prefixes.
 pub type Iptables = dataplane::Netfilter<iptables::Tables>;
 
 /// One table for each family, programmed over netlink: a change touches set elements only.
 pub type Nftables = dataplane::Netfilter<nftables::Table>;
+
+/// IPVS picks the backends, behind an nftables table that does the rest.
+pub type Ipvs = dataplane::Netfilter<ipvs::Balancer>;
 
 /// The packet mark that asks for masquerade. It is kube-proxy's, which network plugins know to avoid.
 const MASQUERADE_MARK: u32 = 0x4000;

@@ -4,10 +4,9 @@
 //! `route_localnet`. That setting would also let neighbours reach the node's loopback, so the rules drop such flows,
 //! and it is on only while a frontend needs it and our rules are there.
 
-use keelson_dataplane::{Error, Family, FrontendKey, Presence, Result};
+use keelson_dataplane::{Dataplane, Error, FrontendKey, Presence, Result};
 
-use crate::dataplane::Ruleset;
-use crate::{iptables, nftables};
+use crate::{Iptables, Ipvs, Nftables};
 
 const ROUTE_LOCALNET: &str = "/proc/sys/net/ipv4/conf/all/route_localnet";
 
@@ -27,8 +26,8 @@ pub(crate) fn stop_routing() -> Result<()> {
     route(false).map_err(|error| Error::failed(format!("turn off {ROUTE_LOCALNET}"), error))
 }
 
-/// For a mode whose rules have just gone. After a switch between the two modes here, the setting is the other one's.
+/// For a mode whose rules have just gone. After a switch between two modes here, the setting is the other one's.
 pub(crate) fn hand_over() -> Result<()> {
-    let presences = [iptables::Tables::new(Family::V4).presence()?, nftables::Table::new(Family::V4).presence()?];
+    let presences = [Iptables::default().presence()?, Nftables::default().presence()?, Ipvs::default().presence()?];
     if presences.contains(&Presence::Active) { Ok(()) } else { stop_routing() }
 }

@@ -1,4 +1,4 @@
-//! Netfilter's dialect of netlink: messages, attributes and a blocking socket.
+//! Netlink: messages, attributes and a blocking socket.
 
 use std::io;
 use std::net::IpAddr;
@@ -39,15 +39,20 @@ pub(crate) fn ip_from(octets: &[u8]) -> Option<IpAddr> {
 pub(crate) struct Writer(Vec<u8>);
 
 impl Writer {
-    /// `kind` holds the subsystem in its high byte.
+    /// A netfilter message. `kind` holds the subsystem in its high byte.
     pub(crate) fn message(&mut self, kind: u16, flags: u16, family: u8, attributes: impl FnOnce(&mut Self)) {
+        // The last field is read on a batch's brackets only, and nftables is the one subsystem with batches.
+        let header = [family, 0, 0, if kind >> 8 == 0 { libc::NFNL_SUBSYS_NFTABLES as u8 } else { 0 }];
+        self.with_header(kind, flags, &header, attributes);
+    }
+
+    pub(crate) fn with_header(&mut self, kind: u16, flags: u16, header: &[u8], attributes: impl FnOnce(&mut Self)) {
         let start = self.0.len();
         self.0.extend([0; 4]);
         self.0.extend(kind.to_ne_bytes());
         self.0.extend((flags | REQUEST).to_ne_bytes());
         self.0.extend([0; 8]);
-        // The last field is read on a batch's brackets only, and nftables is the one subsystem with batches.
-        self.0.extend([family, 0, 0, if kind >> 8 == 0 { libc::NFNL_SUBSYS_NFTABLES as u8 } else { 0 }]);
+        self.0.extend_from_slice(header);
         attributes(self);
         let length = (self.0.len() - start) as u32;
         self.0[start..start + 4].copy_from_slice(&length.to_ne_bytes());
@@ -114,18 +119,26 @@ impl<'a> Attributes<'a> {
 }
 
 /// Opened on first use, and kept: closing it waits for the kernel to finish releasing what it replaced.
-#[derive(Default)]
 pub(crate) struct Socket {
+    protocol: isize,
     open: Option<netlink_sys::Socket>,
     buffer: Vec<u8>,
 }
 
 impl Socket {
-    /// Sends the messages and passes each answer's attributes to `each`.
+    pub(crate) fn new(protocol: isize) -> Self {
+        Self { protocol, open: None, buffer: Vec::new() }
+    }
+
+    pub(crate) fn netfilter() -> Self {
+        Self::new(netlink_sys::protocols::NETLINK_NETFILTER)
+    }
+
+    /// Sends the messages and passes to `each` the attributes that follow each answer's four-byte header.
     pub(crate) fn exchange(&mut self, request: &Writer, each: &mut dyn FnMut(Attributes)) -> io::Result<()> {
         let socket = match self.open.take() {
             Some(socket) => socket,
-            None => open()?,
+            None => open(self.protocol)?,
         };
         if request.0.len() > SMALL_SEND {
             setsockopt(&socket, sockopt::SndBufForce, &request.0.len())?;
@@ -147,8 +160,8 @@ impl Socket {
     }
 }
 
-fn open() -> io::Result<netlink_sys::Socket> {
-    let mut socket = netlink_sys::Socket::new(netlink_sys::protocols::NETLINK_NETFILTER)?;
+fn open(protocol: isize) -> io::Result<netlink_sys::Socket> {
+    let mut socket = netlink_sys::Socket::new(protocol)?;
     socket.bind_auto()?;
     socket.set_cap_ack(true)?;
     Ok(socket)

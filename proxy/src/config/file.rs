@@ -14,6 +14,7 @@ fn flag_for(setting: &str) -> Option<&'static str> {
         "clientConnection.kubeconfig" => "kubeconfig",
         "hostnameOverride" => "hostname-override",
         "mode" => "proxy-mode",
+        "ipvs.scheduler" => "ipvs-scheduler",
         "clusterCIDR" => "cluster-cidr",
         "iptables.masqueradeAll" | "nftables.masqueradeAll" => "masquerade-all",
         "nodePortAddresses" => "nodeport-addresses",

@@ -8,6 +8,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command};
 use ipnet::IpNet;
 use keelson_dataplane::Mode;
+use keelson_dataplane_netfilter::Scheduler;
 
 #[derive(clap::Args, Debug, Default)]
 pub(crate) struct Flags {
@@ -29,6 +30,9 @@ pub(crate) struct Flags {
     /// A cgroup2 folder above the node's processes and pods, for ebpf mode [default: the root]
     #[arg(long, value_name = "FOLDER")]
     pub(super) cgroup_path: Option<PathBuf>,
+    /// How ipvs mode picks among backends [default: rr]
+    #[arg(long, value_name = "NAME")]
+    pub(super) ipvs_scheduler: Option<Scheduler>,
     /// Masquerade pods too when they use a cluster address
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub(super) masquerade_all: Option<bool>,
@@ -102,7 +106,6 @@ const WITHOUT_EFFECT: &[&str] = &[
     "iptables-min-sync-period",
     "ipvs-exclude-cidrs",
     "ipvs-min-sync-period",
-    "ipvs-scheduler",
     "ipvs-strict-arp",
     "ipvs-tcp-timeout",
     "ipvs-tcpfin-timeout",

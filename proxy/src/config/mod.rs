@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use keelson_dataplane::Mode;
+use keelson_dataplane_netfilter::Scheduler;
 
 pub(crate) use self::flags::Flags;
 use crate::model::{NodePortAddresses, Options};
@@ -20,6 +21,7 @@ pub(crate) struct Config {
     pub(crate) node_name: String,
     pub(crate) mode: Mode,
     pub(crate) cgroup_path: PathBuf,
+    pub(crate) ipvs_scheduler: Scheduler,
     pub(crate) model: Options,
     pub(crate) audit_period: Duration,
     pub(crate) healthz_address: Option<SocketAddr>,
@@ -51,6 +53,7 @@ impl Config {
             node_name: node_name.trim().to_lowercase(),
             mode: given!(proxy_mode).unwrap_or_default(),
             cgroup_path: flags.cgroup_path.unwrap_or_else(cgroup2_root),
+            ipvs_scheduler: given!(ipvs_scheduler).unwrap_or_default(),
             model: Options {
                 cluster_cidrs: given!(cluster_cidr).iter().flatten().map(ipnet::IpNet::trunc).collect(),
                 masquerade_all: given!(masquerade_all).unwrap_or(false),

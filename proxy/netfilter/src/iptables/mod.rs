@@ -101,8 +101,9 @@ fn output(program: &str, arguments: &[&str], input: &str) -> io::Result<String> 
 
 impl Ruleset for Tables {
     const MODE: Mode = Mode::Iptables;
+    type Options = ();
 
-    fn new(family: Family) -> Self {
+    fn new(family: Family, (): ()) -> Self {
         Self {
             family,
             installed: Frontends::new(),
@@ -110,7 +111,7 @@ impl Ruleset for Tables {
             witnesses: Vec::new(),
             whole_at: None,
             on_nf_tables: false,
-            socket: Socket::default(),
+            socket: Socket::netfilter(),
         }
     }
 
@@ -195,6 +196,9 @@ impl Ruleset for Tables {
     }
 
     fn cleanup(&mut self) -> Result<()> {
+        if self.probe().is_err() {
+            return Ok(());
+        }
         [NAT, FILTER].into_iter().try_for_each(|table| self.converge(table, &TableRules::default()))
     }
 }

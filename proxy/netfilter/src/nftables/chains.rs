@@ -1,5 +1,7 @@
 //! The rules. They name no service: all of that is in the sets.
 
+use std::net::IpAddr;
+
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use keelson_dataplane::{Family, Masquerade, Protocol, Settings};
 
@@ -23,23 +25,24 @@ pub(super) struct Rule {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct NatHook {
+pub(super) struct Hook {
+    pub(super) kind: &'static str,
     pub(super) number: i32,
     pub(super) priority: i32,
 }
 
-const PREROUTING: NatHook = NatHook { number: libc::NF_INET_PRE_ROUTING, priority: libc::NF_IP_PRI_NAT_DST };
-const OUTPUT: NatHook = NatHook { number: libc::NF_INET_LOCAL_OUT, priority: libc::NF_IP_PRI_NAT_DST };
-const INPUT: NatHook = NatHook { number: libc::NF_INET_LOCAL_IN, priority: libc::NF_IP_PRI_NAT_SRC };
-const POSTROUTING: NatHook = NatHook { number: libc::NF_INET_POST_ROUTING, priority: libc::NF_IP_PRI_NAT_SRC };
+const PREROUTING: Hook = Hook { kind: "nat", number: libc::NF_INET_PRE_ROUTING, priority: libc::NF_IP_PRI_NAT_DST };
+const OUTPUT: Hook = Hook { kind: "nat", number: libc::NF_INET_LOCAL_OUT, priority: libc::NF_IP_PRI_NAT_DST };
+const INPUT: Hook = Hook { kind: "nat", number: libc::NF_INET_LOCAL_IN, priority: libc::NF_IP_PRI_NAT_SRC };
+const POSTROUTING: Hook = Hook { kind: "nat", number: libc::NF_INET_POST_ROUTING, priority: libc::NF_IP_PRI_NAT_SRC };
 
 pub(super) struct Chain {
     pub(super) name: String,
-    pub(super) hook: Option<NatHook>,
+    pub(super) hook: Option<Hook>,
     pub(super) rules: Vec<Rule>,
 }
 
-fn chain(name: impl Into<String>, hook: Option<NatHook>, rules: impl IntoIterator<Item = Rule>) -> Chain {
+fn chain(name: impl Into<String>, hook: Option<Hook>, rules: impl IntoIterator<Item = Rule>) -> Chain {
     Chain { name: name.into(), hook, rules: rules.into_iter().collect() }
 }
 
@@ -88,28 +91,45 @@ pub(super) struct Layout {
     family: Family,
     pods: Vec<IpNet>,
     masquerade_egress: bool,
+    /// The address of the virtual services, in a table that leads to IPVS.
+    ipvs: Option<IpAddr>,
 }
 
 impl Layout {
-    pub(super) fn new(family: Family, settings: &Settings) -> Self {
+    pub(super) fn new(family: Family, settings: &Settings, ipvs: Option<IpAddr>) -> Self {
         let pods = settings.cluster_cidrs.iter().copied().filter(|cidr| Family::of(cidr.addr()) == family).collect();
-        Self { family, pods, masquerade_egress: settings.masquerade_egress }
+        Self { family, pods, masquerade_egress: settings.masquerade_egress, ipvs }
     }
 
     pub(super) fn fixed(&self) -> Vec<Chain> {
         let dispatch = rule("find the frontend", [Step::Dispatch { key: FRONTEND.into(), map: Set::Frontends }]);
-        let loopback = Step::within(Field::Destination, self.loopback());
-        let guard = rule("loopback is for the node alone", [loopback, Step::Verdict(Verdict::Drop)]);
+        let guards = [self.loopback()].into_iter().chain(self.ipvs.map(Into::into)).map(|private| {
+            rule("for the node alone", [Step::within(Field::Destination, private), Step::Verdict(Verdict::Drop)])
+        });
         let reset = rule("reset", [Step::protocol(Protocol::Tcp), Step::Reset]);
-        vec![
+        let mut chains = vec![
             chain(format!("{FORMAT_PREFIX}{FORMAT}"), None, []),
             chain(REFUSE, None, [reset, rule("port unreachable", [Step::PortUnreachable])]),
             chain(SERVICES, None, pass_open_connections().into_iter().chain([dispatch])),
-            chain("prerouting", Some(PREROUTING), [guard, rule("services", [goto(SERVICES)])]),
+            chain("prerouting", Some(PREROUTING), guards.chain([rule("services", [goto(SERVICES)])])),
             chain("output", Some(OUTPUT), [rule("services", [goto(SERVICES)])]),
             chain("input", Some(INPUT), [Self::record_affinity()]),
             chain("postrouting", Some(POSTROUTING), self.postrouting()),
-        ]
+        ];
+        chains.extend(self.ipvs.into_iter().flat_map(Self::undo_ipvs));
+        chains
+    }
+
+    /// IPVS takes any packet from a backend to a client's port for a reply of its own, even where the client also dialled
+    /// the backend directly. Conntrack knows better, and NAT has already corrected the flows that it translates.
+    fn undo_ipvs(ip: IpAddr) -> [Chain; 2] {
+        [("undo-ipvs-input", INPUT), ("undo-ipvs-output", POSTROUTING)].map(|(name, nat)| {
+            let undo = rule(
+                "restore the source that the client dialled",
+                [Step::within(Field::Source, ip.into()), Step::RestoreSource],
+            );
+            chain(name, Some(Hook { kind: "filter", priority: nat.priority + 1, ..nat }), [undo])
+        })
     }
 
     /// The rule does nothing, but a rule that asks about flows keeps conntrack running.

@@ -84,6 +84,8 @@ pub(super) enum Step {
         bit: u32,
         on: bool,
     },
+    /// Gives a reply the source that its flow was opened to.
+    RestoreSource,
     Masquerade,
     Reset,
     PortUnreachable,
@@ -178,6 +180,11 @@ impl Assembler<'_> {
                 self.and_xor(&(!bit).to_ne_bytes(), &(if *on { *bit } else { 0 }).to_ne_bytes());
                 self.emit("meta", |e| e.u32(2, META_MARK).u32(3, R));
             }
+            Step::RestoreSource => {
+                let (source, length) = (self.source_offset(), self.address_length());
+                self.overwrite(Field::DialledPort, TRANSPORT_HEADER, 0, 2);
+                self.overwrite(Field::DialledAddress, NETWORK_HEADER, source, length);
+            }
             Step::Masquerade => self.emit("masq", |e| e.u32(1, RANDOM_FULLY)),
             Step::Reset => self.emit("reject", |e| e.u32(1, libc::NFT_REJECT_TCP_RST as u32)),
             Step::PortUnreachable => {
@@ -217,7 +224,7 @@ impl Assembler<'_> {
         const FIB_OF_SOURCE: u32 = 1;
         const NUMGEN_RANDOM: u32 = 1;
         let length = self.address_length();
-        let (source, ct_destination) = if self.family == Family::V4 { (12, 20) } else { (8, 22) };
+        let (source, ct_destination) = (self.source_offset(), if self.family == Family::V4 { 20 } else { 22 });
         match field {
             Field::Source => self.payload(register, NETWORK_HEADER, source, length),
             Field::Destination => self.payload(register, NETWORK_HEADER, source + length, length),
@@ -240,6 +247,21 @@ impl Assembler<'_> {
 
     fn payload(&mut self, register: u32, header: u32, offset: u32, length: u32) {
         self.emit("payload", |e| e.u32(1, register).u32(2, header).u32(3, offset).u32(4, length));
+    }
+
+    fn overwrite(&mut self, with: Field, header: u32, offset: u32, length: u32) {
+        const IPV4_CHECKSUM_AT: u32 = 10;
+        const MEND_TRANSPORT_CHECKSUM: u32 = 1;
+        let has_checksum = u32::from(header == NETWORK_HEADER && self.family == Family::V4);
+        self.load(FIRST_REGISTER, &[with]);
+        self.emit("payload", |e| {
+            e.u32(2, header).u32(3, offset).u32(4, length).u32(5, FIRST_REGISTER);
+            e.u32(6, has_checksum).u32(7, has_checksum * IPV4_CHECKSUM_AT).u32(8, MEND_TRANSPORT_CHECKSUM)
+        });
+    }
+
+    fn source_offset(&self) -> u32 {
+        if self.family == Family::V4 { 12 } else { 8 }
     }
 
     fn address_length(&self) -> u32 {

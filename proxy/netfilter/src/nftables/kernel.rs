@@ -9,7 +9,11 @@ use super::elements::{Part, RawElement, Set};
 use super::expression::{Assembler, Verdict, write_value, write_verdict};
 use crate::netlink::{Attributes, DUMP, Socket, Writer, family_number};
 
-const TABLE: &str = "keelson";
+#[derive(Clone, Copy)]
+pub(super) struct TableId {
+    pub(super) family: Family,
+    pub(super) name: &'static str,
+}
 
 const CREATE: u16 = libc::NLM_F_CREATE as u16;
 const APPEND: u16 = libc::NLM_F_APPEND as u16;
@@ -47,19 +51,19 @@ fn kind(operation: i32) -> u16 {
 /// Takes effect whole or not at all.
 pub(super) struct Transaction {
     writer: Writer,
-    family: Family,
+    table: TableId,
 }
 
 impl Transaction {
-    pub(super) fn new(family: Family) -> Self {
+    pub(super) fn new(table: TableId) -> Self {
         let mut writer = Writer::default();
         writer.message(libc::NFNL_MSG_BATCH_BEGIN as u16, 0, 0, |_| {});
-        Self { writer, family }
+        Self { writer, table }
     }
 
     fn push(&mut self, operation: i32, flags: u16, attributes: impl FnOnce(&mut Writer) -> &mut Writer) {
-        let family = family_number(self.family);
-        self.writer.message(kind(operation), flags, family, |message| _ = attributes(message.text(OF_TABLE, TABLE)));
+        let (family, name) = (family_number(self.table.family), self.table.name);
+        self.writer.message(kind(operation), flags, family, |message| _ = attributes(message.text(OF_TABLE, name)));
     }
 
     pub(super) fn add_table(&mut self) {
@@ -81,7 +85,7 @@ impl Transaction {
         self.push(libc::NFT_MSG_NEWCHAIN, CREATE, |chain| {
             if let Some(hook) = hook {
                 chain.nest(CHAIN_HOOK, |inner| inner.u32(1, hook.number as u32).u32(2, hook.priority as u32));
-                chain.text(CHAIN_TYPE, "nat");
+                chain.text(CHAIN_TYPE, hook.kind);
             }
             chain.text(CHAIN_NAME, name)
         });
@@ -89,7 +93,7 @@ impl Transaction {
     }
 
     fn add_rule(&mut self, chain: &str, Rule { comment, steps }: &Rule) {
-        let family = self.family;
+        let family = self.table.family;
         // The form in which `nft` keeps a comment.
         let comment = [&[0, comment.len() as u8 + 1], comment.as_bytes(), &[0]].concat();
         self.push(libc::NFT_MSG_NEWRULE, CREATE | APPEND, |rule| {
@@ -106,7 +110,7 @@ impl Transaction {
     }
 
     pub(super) fn add_set(&mut self, set: Set) {
-        let family = self.family;
+        let family = self.table.family;
         let backend = Some(concatenation(family, &[Part::Address, Part::Port]));
         let (flags, data) = match set {
             Set::Frontends | Set::Sticky => (libc::NFT_SET_MAP, Some((libc::NFT_DATA_VERDICT, 0))),
@@ -211,7 +215,7 @@ pub(crate) fn generation(socket: &mut Socket) -> io::Result<u32> {
 /// Reads our table. What does not exist is empty.
 pub(super) struct Reader<'a> {
     pub(super) socket: &'a mut Socket,
-    pub(super) family: Family,
+    pub(super) table: TableId,
 }
 
 impl Reader<'_> {
@@ -238,8 +242,8 @@ impl Reader<'_> {
     pub(super) fn contains(&mut self, set: Set, key: Vec<u8>) -> io::Result<bool> {
         let element = RawElement { key, ..RawElement::default() };
         let mut request = Writer::default();
-        request.message(kind(libc::NFT_MSG_GETSETELEM), 0, family_number(self.family), |message| {
-            message.text(OF_TABLE, TABLE).text(SET_NAME, set.name());
+        request.message(kind(libc::NFT_MSG_GETSETELEM), 0, family_number(self.table.family), |message| {
+            message.text(OF_TABLE, self.table.name).text(SET_NAME, set.name());
             message.nest(ELEMENTS, |list| write_element(list, &element));
         });
         match self.socket.exchange(&request, &mut |_| {}) {
@@ -250,14 +254,14 @@ impl Reader<'_> {
 
     fn list<T>(&mut self, operation: i32, set: Option<Set>, read: fn(Attributes, &mut Vec<T>)) -> io::Result<Vec<T>> {
         let mut request = Writer::default();
-        request.message(kind(operation), DUMP, family_number(self.family), |message| {
-            set.iter().fold(message.text(OF_TABLE, TABLE), |message, set| message.text(SET_NAME, set.name()));
+        request.message(kind(operation), DUMP, family_number(self.table.family), |message| {
+            set.iter().fold(message.text(OF_TABLE, self.table.name), |message, set| message.text(SET_NAME, set.name()));
         });
         let mut attempts = 0;
         loop {
             let mut found = Vec::new();
             let outcome = self.socket.exchange(&request, &mut |message| {
-                if message.text(OF_TABLE) == Some(TABLE) {
+                if message.text(OF_TABLE) == Some(self.table.name) {
                     read(message, &mut found);
                 }
             });

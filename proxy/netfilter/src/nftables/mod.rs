@@ -13,13 +13,15 @@ mod shape;
 
 use std::collections::BTreeSet;
 use std::io;
+use std::net::IpAddr;
 
 use keelson_dataplane::{Change, Error, Family, FrontendKey, Frontends, KernelEntry, Mode, Presence, Result, Settings};
 
 use self::chains::Layout;
 use self::elements::{Element, Set};
 pub(crate) use self::kernel::generation;
-use self::kernel::{Reader, Transaction};
+use self::kernel::{Reader, TableId, Transaction};
+pub(crate) use self::plan::Entry;
 use self::plan::Installed;
 use crate::dataplane::Ruleset;
 use crate::netlink::Socket;
@@ -28,21 +30,92 @@ use crate::netlink::Socket;
 const PROGRAMMED: [Set; 5] = [Set::Frontends, Set::SourceRanges, Set::Backends, Set::Sticky, Set::Hairpin];
 
 pub struct Table {
-    family: Family,
+    id: TableId,
+    ipvs: Option<IpAddr>,
     socket: Socket,
     installed: Installed,
     rule_count: usize,
 }
 
 impl Table {
+    fn named(family: Family, name: &'static str, ipvs: Option<IpAddr>) -> Self {
+        Self {
+            id: TableId { family, name },
+            ipvs,
+            socket: Socket::netfilter(),
+            installed: Installed::default(),
+            rule_count: 0,
+        }
+    }
+
+    /// The table of the IPVS mode, whose virtual services are at `ip`.
+    pub(crate) fn before_ipvs(ip: IpAddr) -> Self {
+        Self::named(Family::of(ip), "keelson-ipvs", Some(ip))
+    }
+
+    pub(crate) fn sync_entries(
+        &mut self,
+        settings: &Settings,
+        entries: Vec<(FrontendKey, Option<Entry>)>,
+    ) -> Result<()> {
+        let old_chains = self.list(|reader| reader.chains())?;
+        crate::check_format(&old_chains, chains::FORMAT_PREFIX)?;
+        self.installed = Installed::default();
+        let mut plan = self.installed.plan(entries);
+        plan.add.sort_unstable();
+        let layout = Layout::new(self.id.family, settings, self.ipvs);
+        let mut chains = layout.fixed();
+        chains.extend(plan.add_chains.iter().map(|shared| layout.shared(shared)));
+        self.rule_count = chains.iter().map(|chain| chain.rules.len()).sum();
+
+        let mut transaction = Transaction::new(self.id);
+        transaction.add_table();
+        transaction.delete_all_rules();
+        Set::ALL.into_iter().for_each(|set| transaction.add_set(set));
+        chains.iter().for_each(|chain| transaction.add_chain(chain));
+        for set in PROGRAMMED {
+            self.reconcile(&mut transaction, set, &plan.add)?;
+        }
+        let unwanted = old_chains.iter().filter(|old| chains.iter().all(|chain| chain.name != **old));
+        unwanted.for_each(|name| transaction.delete_chain(name));
+        self.commit(transaction)?;
+        self.prune_affinity(settings)
+    }
+
+    pub(crate) fn apply_entries(
+        &mut self,
+        settings: &Settings,
+        entries: Vec<(FrontendKey, Option<Entry>)>,
+    ) -> Result<()> {
+        let affinity_changes = entries.iter().any(|(key, _)| self.installed.sticky(key).is_some());
+        let plan = self.installed.plan(entries);
+        let layout = Layout::new(self.id.family, settings, self.ipvs);
+
+        let mut transaction = Transaction::new(self.id);
+        for chain in plan.add_chains.iter().map(|shared| layout.shared(shared)) {
+            self.rule_count += chain.rules.len();
+            transaction.add_chain(&chain);
+        }
+        for set in PROGRAMMED {
+            transaction.delete_elements(set, encoded(&plan.delete, set));
+            transaction.add_elements(set, encoded(&plan.add, set));
+        }
+        for chain in plan.delete_chains.iter().map(|shared| layout.shared(shared)) {
+            self.rule_count -= chain.rules.len();
+            transaction.delete_chain(&chain.name);
+        }
+        self.commit(transaction)?;
+        if affinity_changes { self.prune_affinity(settings) } else { Ok(()) }
+    }
+
     fn list<T>(&mut self, what: impl FnOnce(&mut Reader) -> io::Result<T>) -> Result<T> {
-        let mut reader = Reader { socket: &mut self.socket, family: self.family };
-        what(&mut reader).map_err(|error| Error::failed("list the nftables table `keelson`", error))
+        let mut reader = Reader { socket: &mut self.socket, table: self.id };
+        what(&mut reader).map_err(|error| Error::failed(format!("list the nftables table {}", self.id.name), error))
     }
 
     /// Sorted.
     fn elements(&mut self, sets: &[Set]) -> Result<Vec<Element>> {
-        let (family, mut elements) = (self.family, Vec::new());
+        let (family, mut elements) = (self.id.family, Vec::new());
         for &set in sets {
             let raw = self.list(|reader| reader.elements(set))?;
             elements.extend(raw.iter().filter_map(|raw| Element::decode(set, family, raw)));
@@ -53,12 +126,12 @@ impl Table {
 
     fn commit(&mut self, transaction: Transaction) -> Result<()> {
         let committed = transaction.commit(&mut self.socket);
-        committed.map_err(|error| Error::failed("change the nftables table `keelson`", error))
+        committed.map_err(|error| Error::failed(format!("change the nftables table {}", self.id.name), error))
     }
 
     /// Adds to the transaction what turns the kernel's elements of this set into the `wanted` ones, which are sorted.
     fn reconcile(&mut self, transaction: &mut Transaction, set: Set, wanted: &[Element]) -> Result<()> {
-        let (family, mut present) = (self.family, BTreeSet::new());
+        let (family, mut present) = (self.id.family, BTreeSet::new());
         let unwanted = self.list(|reader| reader.elements(set))?.into_iter().filter(|raw| {
             let position = Element::decode(set, family, raw).and_then(|element| wanted.binary_search(&element).ok());
             present.extend(position);
@@ -77,13 +150,13 @@ impl Table {
             let mut stale = self.elements(&[Set::Affinity])?;
             stale.retain(|element| {
                 let Element::Affinity { key, client, backend } = element else { return false };
-                let frontend = self.installed.frontends.get(key).filter(|found| found.affinity_seconds.is_some());
+                let frontend = self.installed.sticky(key);
                 !frontend.is_some_and(|found| found.target(settings.client_at(*client)).backends().contains(backend))
             });
             if stale.is_empty() {
                 return Ok(());
             }
-            let mut transaction = Transaction::new(self.family);
+            let mut transaction = Transaction::new(self.id);
             transaction.delete_elements(Set::Affinity, stale.iter().map(Element::encode));
             match self.commit(transaction) {
                 // An entry may expire between the listing and the deletion.
@@ -100,9 +173,10 @@ fn encoded(elements: &[Element], set: Set) -> impl Iterator<Item = elements::Raw
 
 impl Ruleset for Table {
     const MODE: Mode = Mode::Nftables;
+    type Options = ();
 
-    fn new(family: Family) -> Self {
-        Self { family, socket: Socket::default(), installed: Installed::default(), rule_count: 0 }
+    fn new(family: Family, (): ()) -> Self {
+        Self::named(family, "keelson", None)
     }
 
     fn probe(&mut self) -> Result<()> {
@@ -121,51 +195,17 @@ impl Ruleset for Table {
     }
 
     fn sync(&mut self, settings: &Settings, frontends: Frontends) -> Result<()> {
-        let old_chains = self.list(|reader| reader.chains())?;
-        crate::check_format(&old_chains, chains::FORMAT_PREFIX)?;
-        self.installed = Installed::default();
-        let mut plan = self.installed.plan(frontends.into_iter().map(|(key, frontend)| (key, Some(frontend))));
-        plan.add.sort_unstable();
-        let layout = Layout::new(self.family, settings);
-        let mut chains = layout.fixed();
-        chains.extend(plan.add_chains.iter().map(|shared| layout.shared(shared)));
-        self.rule_count = chains.iter().map(|chain| chain.rules.len()).sum();
-
-        let mut transaction = Transaction::new(self.family);
-        transaction.add_table();
-        transaction.delete_all_rules();
-        Set::ALL.into_iter().for_each(|set| transaction.add_set(set));
-        chains.iter().for_each(|chain| transaction.add_chain(chain));
-        for set in PROGRAMMED {
-            self.reconcile(&mut transaction, set, &plan.add)?;
-        }
-        let unwanted = old_chains.iter().filter(|old| chains.iter().all(|chain| chain.name != **old));
-        unwanted.for_each(|name| transaction.delete_chain(name));
-        self.commit(transaction)?;
-        self.prune_affinity(settings)
+        self.sync_entries(
+            settings,
+            frontends.into_iter().map(|(key, frontend)| (key, Some(Entry::direct(frontend)))).collect(),
+        )
     }
 
     fn apply(&mut self, settings: &Settings, changes: &[&Change]) -> Result<()> {
-        let had_affinity = |key| self.installed.frontends.get(key).is_some_and(|old| old.affinity_seconds.is_some());
-        let affinity_changes = changes.iter().any(|change| had_affinity(&change.key));
-        let plan = self.installed.plan(changes.iter().map(|change| (change.key, change.frontend.clone())));
-        let layout = Layout::new(self.family, settings);
-
-        let mut transaction = Transaction::new(self.family);
-        for chain in plan.add_chains.iter().map(|shared| layout.shared(shared)) {
-            self.rule_count += chain.rules.len();
-            transaction.add_chain(&chain);
-        }
-        for set in PROGRAMMED {
-            transaction.delete_elements(set, encoded(&plan.delete, set));
-            transaction.add_elements(set, encoded(&plan.add, set));
-        }
-        for chain in plan.delete_chains.iter().map(|shared| layout.shared(shared)) {
-            self.rule_count -= chain.rules.len();
-            transaction.delete_chain(&chain.name);
-        }
-        self.commit(transaction)?;
-        if affinity_changes { self.prune_affinity(settings) } else { Ok(()) }
+        self.apply_entries(
+            settings,
+            changes.iter().map(|it| (it.key, it.frontend.clone().map(Entry::direct))).collect(),
+        )
     }
 
     fn is_intact(&mut self) -> Result<bool> {
@@ -199,7 +239,7 @@ impl Ruleset for Table {
     }
 
     fn drain(&mut self) -> Result<()> {
-        let mut transaction = Transaction::new(self.family);
+        let mut transaction = Transaction::new(self.id);
         transaction.delete_table();
         transaction.add_table();
         Layout::draining().iter().for_each(|chain| transaction.add_chain(chain));
@@ -207,7 +247,10 @@ impl Ruleset for Table {
     }
 
     fn cleanup(&mut self) -> Result<()> {
-        let mut transaction = Transaction::new(self.family);
+        if self.probe().is_err() {
+            return Ok(());
+        }
+        let mut transaction = Transaction::new(self.id);
         transaction.delete_table();
         self.commit(transaction)
     }

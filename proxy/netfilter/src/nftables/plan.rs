@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use keelson_dataplane::{Frontend, FrontendKey, Frontends};
+use keelson_dataplane::{Frontend, FrontendKey};
 
 use super::chains::Shared;
 use super::elements::{Element, elements_of};
@@ -44,6 +44,22 @@ impl<T: Copy + Ord> Users<T> {
     }
 }
 
+pub(crate) struct Entry {
+    pub(crate) frontend: Frontend,
+    /// The same with other targets, where something behind the table picks among the real backends.
+    pub(crate) stand_in: Option<Box<Frontend>>,
+}
+
+impl Entry {
+    pub(super) fn direct(frontend: Frontend) -> Self {
+        Self { frontend, stand_in: None }
+    }
+
+    fn dispatched(&self) -> &Frontend {
+        self.stand_in.as_deref().unwrap_or(&self.frontend)
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Plan {
     pub(super) add_chains: Vec<Shared>,
@@ -54,21 +70,26 @@ pub(super) struct Plan {
 
 #[derive(Default)]
 pub(super) struct Installed {
-    pub(super) frontends: Frontends,
+    entries: BTreeMap<FrontendKey, Entry>,
     chains: Users<Shared>,
     hairpins: Users<IpAddr>,
 }
 
 impl Installed {
+    /// The frontend at `key`, if it has affinity.
+    pub(super) fn sticky(&self, key: &FrontendKey) -> Option<&Frontend> {
+        self.entries.get(key).map(|entry| &entry.frontend).filter(|frontend| frontend.affinity_seconds.is_some())
+    }
+
     /// Records the changes as made.
-    pub(super) fn plan(&mut self, changes: impl IntoIterator<Item = (FrontendKey, Option<Frontend>)>) -> Plan {
+    pub(super) fn plan(&mut self, changes: impl IntoIterator<Item = (FrontendKey, Option<Entry>)>) -> Plan {
         let mut plan = Plan::default();
-        for (key, frontend) in changes {
-            let old = self.frontends.remove(&key).map_or_else(Vec::new, |old| self.count(key, &old, -1));
-            let new = frontend.as_ref().map_or_else(Vec::new, |new| self.count(key, new, 1));
+        for (key, entry) in changes {
+            let old = self.entries.remove(&key).map_or_else(Vec::new, |old| self.count(key, &old, -1));
+            let new = entry.as_ref().map_or_else(Vec::new, |new| self.count(key, new, 1));
             plan.delete.extend(old.iter().filter(|element| new.binary_search(element).is_err()).cloned());
             plan.add.extend(new.into_iter().filter(|element| old.binary_search(element).is_err()));
-            self.frontends.extend(frontend.map(|frontend| (key, frontend)));
+            self.entries.extend(entry.map(|entry| (key, entry)));
         }
         let (came, went) = self.hairpins.settle();
         plan.add.extend(came.into_iter().map(Element::Hairpin));
@@ -77,20 +98,21 @@ impl Installed {
         plan
     }
 
-    fn count(&mut self, key: FrontendKey, frontend: &Frontend, by: i32) -> Vec<Element> {
+    fn count(&mut self, key: FrontendKey, entry: &Entry, by: i32) -> Vec<Element> {
+        let frontend = entry.dispatched();
         self.chains.count(Shared::Shape(Shape::of(frontend)), by);
         if let Some(seconds) = frontend.affinity_seconds {
             self.chains.count(Shared::Remember(seconds), by);
         }
-        frontend.backends().for_each(|backend| self.hairpins.count(backend.ip, by));
+        entry.frontend.backends().for_each(|backend| self.hairpins.count(backend.ip, by));
         elements_of(key, frontend)
     }
 
     /// A few elements that are gone if somebody flushed a set.
     pub(super) fn witnesses(&self) -> Vec<Element> {
-        let served = self.frontends.iter().find(|(_, frontend)| frontend.backends().next().is_some());
-        let first = served.or(self.frontends.first_key_value());
-        let mut elements = first.map_or_else(Vec::new, |(key, frontend)| elements_of(*key, frontend));
+        let served = self.entries.iter().find(|(_, entry)| entry.frontend.backends().next().is_some());
+        let first = served.or(self.entries.first_key_value());
+        let mut elements = first.map_or_else(Vec::new, |(key, entry)| elements_of(*key, entry.dispatched()));
         elements.extend(self.hairpins.counts.keys().next().copied().map(Element::Hairpin));
         elements.dedup_by_key(|element| element.set());
         elements
@@ -101,7 +123,7 @@ impl Installed {
 mod tests {
     use std::collections::BTreeSet;
 
-    use keelson_dataplane::{Family, diff};
+    use keelson_dataplane::{Family, Frontends, diff};
 
     use super::*;
     use crate::samples;
@@ -111,16 +133,20 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(2);
         let pool = samples::frontends(&mut rng, Family::V4, 12);
         let (mut installed, mut elements, mut chains) = (Installed::default(), BTreeSet::new(), BTreeSet::new());
+        let mut table = Frontends::new();
         for _ in 0..100 {
             let pick = |key: &FrontendKey| Some((*key, pool.values().nth(rng.usize(..16))?.clone()));
             let wanted: Frontends = pool.keys().filter_map(pick).collect();
-            let plan = installed.plan(diff(&installed.frontends, &wanted).into_iter().map(|c| (c.key, c.frontend)));
+            let plan =
+                installed.plan(diff(&table, &wanted).into_iter().map(|it| (it.key, it.frontend.map(Entry::direct))));
+            table = wanted.clone();
             assert!(plan.add_chains.into_iter().all(|chain| chains.insert(chain)));
             assert!(plan.delete.iter().all(|element| elements.remove(element)));
             assert!(plan.add.into_iter().all(|element| elements.insert(element)));
             assert!(plan.delete_chains.iter().all(|chain| chains.remove(chain)));
 
-            let fresh = Installed::default().plan(wanted.into_iter().map(|(key, frontend)| (key, Some(frontend))));
+            let fresh = Installed::default()
+                .plan(wanted.into_iter().map(|(key, frontend)| (key, Some(Entry::direct(frontend)))));
             assert_eq!(elements, BTreeSet::from_iter(fresh.add));
             assert_eq!(chains, BTreeSet::from_iter(fresh.add_chains));
         }
