@@ -32,7 +32,7 @@ pub(crate) enum Failure {
     /// The write may or may not have happened.
     NoAnswer(String),
     Refused {
-        reason: Option<&'static str>,
+        reason: Option<String>,
         message: String,
     },
 }
@@ -177,15 +177,18 @@ fn classify(step: &Step, error: &kube::Error) -> Failure {
     if status.code == 409 || causes.any(|cause| cause.reason == "NamespaceTerminating") {
         return Failure::Stale;
     }
-    Failure::Refused { reason: step.on_failure.as_ref().map(|notice| notice.reason), message: status.message.clone() }
+    Failure::Refused {
+        reason: step.on_failure.as_ref().map(|notice| notice.reason.clone()),
+        message: status.message.clone(),
+    }
 }
 
 fn record(recorder: &Recorder, notice: &Notice, detail: &str) {
     let message = format!("{}{detail}", notice.message);
     if notice.is_warning {
-        recorder.warning(&notice.about, notice.reason, message);
+        recorder.warning(&notice.about, &notice.reason, message);
     } else {
-        recorder.normal(&notice.about, notice.reason, message);
+        recorder.normal(&notice.about, &notice.reason, message);
     }
 }
 

@@ -8,6 +8,7 @@ use crate::{cluster, network, nodes, storage, workloads};
 pub(crate) const ALL: &[Controller] = &[
     cluster::GARBAGE_COLLECTOR,
     cluster::NAMESPACE_DELETION,
+    cluster::RESOURCE_QUOTAS,
     cluster::ROLE_AGGREGATION,
     cluster::ROOT_CA,
     cluster::SERVICE_ACCOUNTS,
@@ -23,9 +24,15 @@ pub(crate) const ALL: &[Controller] = &[
     storage::EPHEMERAL_VOLUMES,
     storage::LOCAL_PATH,
     storage::VOLUME_PROTECTION,
+    workloads::CRON_JOBS,
+    workloads::DAEMON_SETS,
     workloads::DEPLOYMENTS,
+    workloads::DISRUPTION_BUDGETS,
+    workloads::JOBS,
+    workloads::JOB_EXPIRY,
     workloads::REPLICA_SETS,
     workloads::REPLICATION_CONTROLLERS,
+    workloads::STATEFUL_SETS,
 ];
 
 /// Reads `--controllers`: `NAME` turns one on, `-NAME` turns one off, and `*` turns on all the others.

@@ -43,7 +43,7 @@ pub(crate) struct Outcome {
     /// The time at which it asked to be run again.
     pub revisit: Option<Timestamp>,
     /// The reason and the API server's message, if a step with a failure event was refused.
-    pub refusal: Option<(&'static str, String)>,
+    pub refusal: Option<(String, String)>,
 }
 
 impl<'a> Pass<'a> {
@@ -92,11 +92,11 @@ impl Plan {
         self.revisit = Some(self.revisit.map_or(time, |asked| asked.min(time)));
     }
 
-    pub(crate) fn normal(&mut self, about: &dyn Object, reason: &'static str, message: impl Into<String>) {
+    pub(crate) fn normal(&mut self, about: &dyn Object, reason: &str, message: impl Into<String>) {
         self.notices.push(Notice::new(about, false, reason, message.into()));
     }
 
-    pub(crate) fn warning(&mut self, about: &dyn Object, reason: &'static str, message: impl Into<String>) {
+    pub(crate) fn warning(&mut self, about: &dyn Object, reason: &str, message: impl Into<String>) {
         self.notices.push(Notice::new(about, true, reason, message.into()));
     }
 }
@@ -106,13 +106,13 @@ impl Plan {
 pub(crate) struct Notice {
     pub about: ObjectReference,
     pub is_warning: bool,
-    pub reason: &'static str,
+    pub reason: String,
     pub message: String,
 }
 
 impl Notice {
-    fn new(about: &dyn Object, is_warning: bool, reason: &'static str, message: String) -> Self {
-        Self { about: about.reference(), is_warning, reason, message }
+    fn new(about: &dyn Object, is_warning: bool, reason: &str, message: String) -> Self {
+        Self { about: about.reference(), is_warning, reason: reason.into(), message }
     }
 }
 
@@ -252,17 +252,17 @@ impl Step {
     }
 
     /// Records a Normal event if the step succeeds.
-    pub(crate) fn announce(self, about: &dyn Object, reason: &'static str, message: impl Into<String>) -> Self {
+    pub(crate) fn announce(self, about: &dyn Object, reason: &str, message: impl Into<String>) -> Self {
         Self { on_success: Some(Notice::new(about, false, reason, message.into())), ..self }
     }
 
     /// Records a Warning event if the step succeeds.
-    pub(crate) fn alert(self, about: &dyn Object, reason: &'static str, message: impl Into<String>) -> Self {
+    pub(crate) fn alert(self, about: &dyn Object, reason: &str, message: impl Into<String>) -> Self {
         Self { on_success: Some(Notice::new(about, true, reason, message.into())), ..self }
     }
 
     /// Records a Warning event if the API server refuses the step.
-    pub(crate) fn or_warn(self, about: &dyn Object, reason: &'static str, preamble: impl Into<String>) -> Self {
+    pub(crate) fn or_warn(self, about: &dyn Object, reason: &str, preamble: impl Into<String>) -> Self {
         Self { on_failure: Some(Notice::new(about, true, reason, preamble.into())), ..self }
     }
 }

@@ -109,7 +109,7 @@ impl Reconciler {
             }
             Some(Failure::Refused { reason, message }) => {
                 tracing::warn!("{}: cannot reconcile {key}: {message}", runner.controller.component);
-                outcome.refusal = reason.map(|reason| (reason, message.clone()));
+                outcome.refusal = reason.clone().map(|reason| (reason, message.clone()));
             }
         }
         runner.finish(key, outcome, failure.is_some());

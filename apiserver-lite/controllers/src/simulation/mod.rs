@@ -29,7 +29,7 @@ pub(crate) struct Cluster {
     pub settings: Settings,
     pub now: Timestamp,
     /// The reason of every event so far.
-    pub events: Vec<&'static str>,
+    pub events: Vec<String>,
     store: Store,
     world: World,
     queue: VecDeque<Task>,
@@ -245,11 +245,11 @@ impl Cluster {
         );
 
         let mut outcome = Outcome { revisit: plan.revisit, refusal: None };
-        self.events.extend(plan.notices.iter().map(|notice| notice.reason));
+        self.events.extend(plan.notices.iter().map(|notice| notice.reason.clone()));
         for steps in [&plan.steps, plan.status.as_slice()] {
             for step in steps {
                 if matches!(step.action, Action::Create(_)) && self.refused_kind == Some(&step.target.kind.name) {
-                    outcome.refusal = step.on_failure.as_ref().map(|notice| (notice.reason, "refused".into()));
+                    outcome.refusal = step.on_failure.as_ref().map(|notice| (notice.reason.clone(), "refused".into()));
                     if self.refused_tasks.insert(task.clone()) {
                         self.enqueue(task.clone());
                     }
@@ -259,7 +259,7 @@ impl Cluster {
                     self.enqueue(task.clone());
                     break;
                 }
-                self.events.extend(step.on_success.as_ref().map(|notice| notice.reason));
+                self.events.extend(step.on_success.as_ref().map(|notice| notice.reason.clone()));
             }
         }
         if outcome != Outcome::default() {

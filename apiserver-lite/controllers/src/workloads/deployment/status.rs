@@ -111,7 +111,7 @@ impl Rollout<'_> {
         Some(match (new_set, &pass.previous.refusal) {
             _ if self.is_paused() && was == TIMED_OUT => return None,
             _ if self.is_paused() => ("Unknown", PAUSED, "Deployment is paused".into()),
-            (NewSet::Created(name), Some((CREATE_ERROR, cause))) => {
+            (NewSet::Created(name), Some((_, cause))) => {
                 ("False", CREATE_ERROR, format!("Failed to create new replica set {name:?}: {cause}"))
             }
             (NewSet::Created(name), _) => ("True", "NewReplicaSetCreated", format!("Created new replica set {name:?}")),
