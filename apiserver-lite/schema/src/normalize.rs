@@ -161,7 +161,8 @@ pub(crate) fn mismatch(value: &Value, path: &Path, wanted: &str) -> DecodeError 
     let found = match value {
         Value::Null => "null".into(),
         Value::Bool(_) => "bool".into(),
-        Value::Number(number) => format!("number {number}"),
+        Value::Number(number) if wanted.starts_with("int") => format!("number {number}"),
+        Value::Number(_) => "number".into(),
         Value::String(_) => "string".into(),
         Value::Array(_) => "array".into(),
         Value::Object(_) => "object".into(),

@@ -1,6 +1,6 @@
 //! Lays an applied configuration over the live object, and removes what its manager has let go of.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use serde_json::Value;
 
@@ -27,25 +27,27 @@ pub(super) fn merge(shape: &Shape, live: Value, config: Value) -> Value {
     }
 }
 
-/// Applied items take the configuration's order. The others keep their places among them.
+/// Applied items take the configuration's order. Each other item stays ahead of the applied ones that it preceded.
 fn merge_items(list: &List, live: Vec<Value>, config: Vec<Value>) -> Vec<Value> {
-    let config: Vec<_> = config.into_iter().map(|item| (item_step(list, &item), item)).collect();
-    let applied: HashSet<_> = config.iter().map(|(step, _)| step.as_str()).collect();
-    // Each of the others is filed under the number of applied items ahead of it.
+    let steps: Vec<_> = config.iter().map(|item| item_step(list, item)).collect();
+    let applied: HashSet<_> = steps.iter().collect();
     let (mut shared, mut others) = (HashMap::new(), Vec::new());
-    for item in live {
-        let step = item_step(list, &item);
-        if applied.contains(step.as_str()) {
-            shared.insert(step, item);
-        } else {
-            others.push((shared.len(), item));
+    for (place, item) in live.into_iter().enumerate() {
+        match applied.get(&item_step(list, &item)) {
+            Some(&step) => drop(shared.insert(step, (place, item))),
+            None => others.push((place, item)),
         }
     }
-    let (mut others, mut merged, mut passed) = (others.into_iter().peekable(), Vec::new(), 0);
-    for (step, item) in config {
-        merged.extend(std::iter::from_fn(|| others.next_if(|(ahead, _)| *ahead <= passed)).map(|(_, other)| other));
-        let live = shared.remove(&step);
-        passed += usize::from(live.is_some());
+    let mut places: VecDeque<_> = steps.iter().filter_map(|step| Some(shared.get(step)?.0)).collect();
+    let (mut others, mut merged) = (others.into_iter().peekable(), Vec::new());
+    for (step, item) in steps.iter().zip(config) {
+        while let Some((_, other)) = others.next_if(|(place, _)| places.front().is_none_or(|next| place < next)) {
+            merged.push(other);
+        }
+        let live = shared.remove(step).map(|(_, live)| live);
+        if live.is_some() {
+            places.pop_front();
+        }
         merged.push(merge(&list.items, live.unwrap_or_default(), item));
     }
     merged.extend(others.map(|(_, other)| other));

@@ -78,7 +78,7 @@ fn what_is_left_out_goes_unless_another_owns_it() {
 #[test]
 fn applied_items_take_the_applied_order_and_others_keep_their_places() {
     let live = applied(None, "other", containers("axb"));
-    for (config, wanted) in [("n", "axbn"), ("ba", "bxa"), ("anb", "axnb"), ("na", "naxb")] {
+    for (config, wanted) in [("n", "axbn"), ("ba", "xba"), ("anb", "axnb"), ("na", "naxb")] {
         assert_eq!(applied(Some(&live), "a", containers(config))["spec"], containers(wanted), "{config}");
     }
 }
