@@ -45,9 +45,10 @@ pub(crate) struct Admitted {
 
 pub(crate) struct Shortage {
     pub resource: String,
-    requested: Quantity,
-    used: Quantity,
-    capacity: Quantity,
+    /// In thousandths for CPU, and in whole units for the rest.
+    pub requested: i64,
+    used: i64,
+    pub capacity: i64,
 }
 
 pub(crate) fn admit(pod: &Pod, situation: &Situation<'_>) -> Result<Admitted, Problem> {
@@ -193,15 +194,14 @@ pub(crate) fn shortages(pod: &Pod, others: &[Arc<Pod>], allocatable: &Resources)
         used += &demand(other);
     }
     let counted = demand(pod).0.into_iter().filter(|(name, _)| !name.contains('/') || allocatable.contains_key(name));
-    counted
-        .map(|(resource, requested)| Shortage {
-            used: used.amount(&resource),
-            capacity: allocatable.amount(&resource),
-            resource,
-            requested,
-        })
-        .filter(|it| !it.requested.is_zero() && it.used + it.requested > it.capacity)
-        .collect()
+    let short = counted.filter_map(|(resource, requested)| {
+        let (used, capacity) = (used.amount(&resource), allocatable.amount(&resource));
+        let is_short = !requested.is_zero() && used + requested > capacity;
+        let count = |amount: Quantity| if resource == "cpu" { amount.milli_value() } else { amount.value() };
+        let [requested, used, capacity] = [requested, used, capacity].map(count);
+        is_short.then_some(Shortage { resource, requested, used, capacity })
+    });
+    short.collect()
 }
 
 fn demand(pod: &Pod) -> Resources {
@@ -212,9 +212,7 @@ fn demand(pod: &Pod) -> Resources {
 
 impl fmt::Display for Shortage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let resource = &self.resource;
-        let [requested, used, capacity] = [self.requested, self.used, self.capacity]
-            .map(|amount| if resource == "cpu" { amount.milli_value() } else { amount.value() });
+        let Self { resource, requested, used, capacity } = self;
         write!(
             f,
             "Node didn't have enough resource: {resource}, requested: {requested}, used: {used}, capacity: {capacity}"

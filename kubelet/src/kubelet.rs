@@ -84,6 +84,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 impl Kubelet {
     async fn new(options: &Options) -> anyhow::Result<Self> {
         let config = Config::load(options)?;
+        // Under memory pressure the kernel should pick a pod, and not the one process that can evict pods.
+        if let Err(error) = std::fs::write("/proc/self/oom_score_adj", config.oom_score_adj.to_string()) {
+            tracing::warn!("cannot set oomScoreAdj to {}: {error}", config.oom_score_adj);
+        }
         let node_name = node::name(options.hostname_override.as_deref())?;
         let node_ips = node::addresses(&options.node_ip)?;
         let root_dir = std::path::absolute(&options.root_dir).context("cannot resolve --root-dir")?;

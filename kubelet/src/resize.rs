@@ -5,7 +5,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use keelson_conventions::Resources;
 
-use crate::admission::shortages;
+use crate::admission::{Shortage, shortages};
 use crate::pod::{Problem, RESIZE_PENDING, container_statuses, pod_spec, uid};
 
 pub(crate) fn differs(granted: &Pod, wanted: &Pod) -> bool {
@@ -15,13 +15,16 @@ pub(crate) fn differs(granted: &Pod, wanted: &Pod) -> bool {
 /// `Infeasible` if the node is too small, and `Deferred` if it is only too full.
 pub(crate) fn check(wanted: &Pod, active: &[Arc<Pod>], allocatable: &Resources) -> Result<(), Problem> {
     let others: Vec<_> = active.iter().filter(|other| uid(other) != uid(wanted)).cloned().collect();
-    for (reason, beside) in [("Infeasible", &[][..]), ("Deferred", &others)] {
+    let lacking = |beside: &[Arc<Pod>]| {
         let mut short = shortages(wanted, beside, allocatable).into_iter();
-        if let Some(shortage) = short.find(|shortage| matches!(shortage.resource.as_str(), "cpu" | "memory")) {
-            return Err(Problem::new(reason, shortage));
-        }
+        short.find(|shortage| matches!(shortage.resource.as_str(), "cpu" | "memory"))
+    };
+    if let Some(Shortage { resource, requested, capacity, .. }) = lacking(&[]) {
+        let message =
+            format!("Node didn't have enough capacity: {resource}, requested: {requested}, capacity: {capacity}");
+        return Err(Problem::new("Infeasible", message));
     }
-    Ok(())
+    lacking(&others).map_or(Ok(()), |shortage| Err(Problem::new("Deferred", shortage)))
 }
 
 pub(crate) fn with_resources_of(wanted: &Pod, granted: &Pod) -> Pod {

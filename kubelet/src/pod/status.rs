@@ -208,7 +208,7 @@ impl Report<'_> {
         let run = self.state.run(member.name());
         let (state, last) = self.states(member);
         let shown = run.filter(|run| run.phase != Phase::Created).or(last);
-        let sized = run.filter(|_| member.role != Role::Ephemeral);
+
         ContainerStatus {
             name: member.name().into(),
             state: Some(state),
@@ -219,8 +219,8 @@ impl Report<'_> {
             image: shown.map_or(member.image(), |run| &run.image_name).into(),
             image_id: shown.map(|run| run.image_id.clone()).unwrap_or_default(),
             container_id: shown.and_then(|run| self.id(run)),
-            resources: sized.map(|run| run.resources.clone()),
-            allocated_resources: sized.and_then(|_| member.resources().requests.clone()),
+            resources: run.map(|run| run.resources.clone()),
+            allocated_resources: run.and_then(|_| member.resources().requests.clone()),
             volume_mounts: non_empty(volume_mounts(member, self.around.recursive_read_only)),
             ..ContainerStatus::default()
         }

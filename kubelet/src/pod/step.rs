@@ -100,18 +100,23 @@ impl Step {
         }
     }
 
-    /// The event that tells users of this step's failure, if it concerns them.
-    pub(crate) fn failure_event(&self, problem: &Problem) -> Option<Problem> {
-        let Problem { reason, message } = problem;
-        Some(match self {
-            Self::Mount | Self::RunSandbox | Self::StopSandbox | Self::Resize => problem.clone(),
-            Self::On(_, Action::Stop { .. }) => problem.clone(),
-            Self::On(_, Action::Fetch { .. }) if reason == NEVER_PULL => problem.clone(),
-            Self::On(_, Action::Fetch { .. }) if reason == PULL_FAILED => Problem::new("Failed", message),
-            Self::On(_, Action::Fetch { .. }) => Problem::new("InspectFailed", message),
-            Self::On(_, Action::Create | Action::Start) => Problem::new("Failed", format!("Error: {message}")),
-            _ => return None,
-        })
+    /// The events that tell users of this step's failure, if it concerns them.
+    pub(crate) fn failure_events(&self, problem: &Problem) -> Vec<Problem> {
+        let error = |text: &str| Problem::new("Failed", format!("Error: {text}"));
+        match self {
+            Self::Mount | Self::RunSandbox | Self::StopSandbox | Self::Resize => vec![problem.clone()],
+            Self::On(_, Action::Stop { .. }) => vec![problem.clone()],
+            Self::On(_, Action::Create | Action::Start) => vec![error(&problem.message)],
+            Self::On(_, Action::Fetch { .. }) => {
+                let reason = match problem.reason.as_str() {
+                    NEVER_PULL => NEVER_PULL,
+                    PULL_FAILED => "Failed",
+                    _ => "InspectFailed",
+                };
+                vec![Problem::new(reason, &problem.message), error(&problem.reason)]
+            }
+            _ => Vec::new(),
+        }
     }
 
     pub(crate) fn container(&self) -> Option<&str> {

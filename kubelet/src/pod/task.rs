@@ -161,7 +161,7 @@ impl Task {
                 if self.state.retry(&flight.step).is_none_or(|retry| retry.problem != problem) {
                     tracing::warn!(pod = %self.spec.describe(), step = ?flight.step, "{}", problem.message);
                 }
-                if let Some(event) = flight.step.failure_event(&problem) {
+                for event in flight.step.failure_events(&problem) {
                     self.context.warning(&self.spec, flight.step.container(), &event.reason, &event.message);
                 }
                 self.state.failed(flight.step, problem, now);

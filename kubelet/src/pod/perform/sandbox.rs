@@ -6,13 +6,13 @@ use anyhow::{Context, anyhow};
 use futures::future::join;
 use jiff::Timestamp;
 use k8s_openapi::api::node::v1::RuntimeClass;
-use keelson_conventions::QosClass;
+use keelson_conventions::{QosClass, Resources};
 use keelson_cri::v1;
 use tokio::time::timeout;
 
 use super::observe::{found, sandbox_of};
 use super::{Job, Result, because, blocking, gone, instant_of};
-use crate::pod::state::{Phase, Problem, Sandbox};
+use crate::pod::state::{Phase, Problem, Run, Sandbox};
 use crate::pod::step::Outcome;
 use crate::runtime_config::{dns, sandbox};
 
@@ -126,6 +126,7 @@ impl Job {
             let Some(run) = self.state.run(member.name()) else { continue };
             if run.phase == Phase::Running && run.halt.is_none() && run.resources != *member.resources() {
                 let resources = node.container_resources(spec, member.container);
+                self.check_memory_fits(run, resources.memory_limit_in_bytes).await?;
                 self.runtime().update_container_resources(&run.id, resources).await.map_err(because("ResizeError"))?;
                 runs.push((run.id.clone(), member.resources().clone()));
             }
@@ -133,6 +134,24 @@ impl Job {
         node.ensure_pod_cgroup(uid, spec).await.map_err(because("ResizeError"))?;
         self.normal(None, "ResizeCompleted", "Pod resize completed");
         Ok(Outcome::Resized { pod: self.spec.sizes().cloned().collect(), runs })
+    }
+
+    /// On cgroup v2, a limit below what a container holds would kill it. The resize waits until it has shrunk.
+    async fn check_memory_fits(&self, run: &Run, limit: i64) -> Result<()> {
+        let old = Resources::from_api(run.resources.limits.as_ref()).amount("memory").value();
+        if limit == 0 || (1..=limit).contains(&old) {
+            return Ok(());
+        }
+        let filter = v1::ContainerStatsFilter { id: run.id.clone(), ..Default::default() };
+        let stats = self.runtime().list_container_stats(filter).await.map_err(because("ResizeError"))?;
+        match stats.first().and_then(|stats| Some(stats.memory.as_ref()?.working_set_bytes?.value)) {
+            Some(used) if used >= limit.unsigned_abs() => {
+                let message =
+                    format!("cannot decrease the memory limit to {limit} bytes, below current usage ({used})");
+                Err(Problem::new("ResizeError", message))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(super) async fn stop_sandbox(&self) -> Result {
