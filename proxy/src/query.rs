@@ -30,8 +30,14 @@ pub(crate) enum Query {
     Probe(Mode),
     /// Answered with a [`Verification`].
     Verify,
-    /// Answered with an [`Explanation`]. Without a source, the client is the node.
-    Explain { frontend: FrontendKey, source: Option<IpAddr> },
+    /// Answered with an [`Explanation`].
+    Explain {
+        frontend: FrontendKey,
+        /// Without one, the client is the node.
+        source: Option<IpAddr>,
+        /// The address of the source's node, if the connection leaves that node untranslated.
+        behind: Option<IpAddr>,
+    },
 }
 
 pub(crate) type Answer = Result<serde_json::Value, String>;

@@ -25,17 +25,21 @@ pub(super) async fn run(
         None => (None, None),
         Some((_, Ok(ip))) => (Some(ip.to_canonical()), holder(ip.to_canonical())),
         Some((name, _)) => match nodes.iter().find(|node| node.name_any() == name) {
-            Some(node) => {
-                let own = addresses(node).map(|(_, ip)| ip).find(|ip| ip.is_ipv4() == frontend.ip.is_ipv4());
-                (own, Some(name.to_owned()))
-            }
+            Some(node) => (address_like(node, frontend.ip), Some(name.to_owned())),
             None => locate_pod(proxies, name, namespace, &frontend).await?,
         },
     };
     ensure!(source.is_none_or(|ip| ip.is_ipv4() == frontend.ip.is_ipv4()), "the source is not of the address's family");
     // A node's address is translated by that node, wherever the client is.
-    let met = node.map(Into::into).or(holder(frontend.ip)).or(home).or(nodes.first().map(ResourceExt::name_any));
-    proxies.ask(&met.unwrap_or_default(), &Query::Explain { frontend, source }).await
+    let dialled = nodes.iter().find(|node| addresses(node).any(|(_, ip)| ip == frontend.ip)).map(ResourceExt::name_any);
+    let left = nodes.iter().find(|node| Some(node.name_any()) == home && dialled.is_some() && dialled != home);
+    let behind = left.and_then(|node| address_like(node, frontend.ip));
+    let met = node.map(Into::into).or(dialled).or(home).or(nodes.first().map(ResourceExt::name_any));
+    proxies.ask(&met.unwrap_or_default(), &Query::Explain { frontend, source, behind }).await
+}
+
+fn address_like(node: &Node, like: IpAddr) -> Option<IpAddr> {
+    addresses(node).map(|(_, ip)| ip).find(|ip| ip.is_ipv4() == like.is_ipv4())
 }
 
 fn holds(node: &Node, ip: IpAddr) -> bool {

@@ -1,6 +1,6 @@
 //! Answers as people read them.
 
-use keelson_dataplane::{Balancing, Client, Frontend, Masquerade, Target};
+use keelson_dataplane::{Balancing, Client, Frontend, Masquerade, Mode, Target};
 
 use crate::model::{Decision, Kind, Outcome};
 use crate::query::{Difference, Explanation, LONGEST_LIST, Verification};
@@ -88,9 +88,10 @@ fn decided(found: &Explanation, decision: &Decision) -> Vec<String> {
         Client::Outside => "outside this node and the cluster CIDR",
     };
     let affinity = decision.affinity_seconds.map(|seconds| format!(", or the client's last one within {seconds} s"));
+    let method = if found.mode == Mode::Ipvs { "by the IPVS scheduler" } else { balancing(decision.balancing) };
     let outcome = match decision.outcome {
         Outcome::Forwarded => {
-            format!("forwarded to a backend: {}{}", balancing(decision.balancing), affinity.unwrap_or_default())
+            format!("forwarded to a backend: {}{}", method, affinity.unwrap_or_default())
         }
         Outcome::Refused => "refused: no endpoint can serve".into(),
         Outcome::Dropped => "dropped: no endpoint on this node can serve".into(),

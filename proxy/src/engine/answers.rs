@@ -14,7 +14,10 @@ impl Engine {
         Ok(match query {
             Query::Probe(mode) => self.dataplanes.get(*mode)?.probe().map(|()| Value::Null)?,
             Query::Verify => to_value(self.verify()?)?,
-            Query::Explain { frontend, source } => to_value(self.explain(*frontend, *source)?)?,
+            Query::Explain { frontend, source, behind } => {
+                let arriving = behind.filter(|_| self.config.model.masquerade_egress).or(*source);
+                to_value(self.explain(*frontend, arriving)?)?
+            }
         })
     }
 

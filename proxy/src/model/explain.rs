@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use keelson_dataplane::{Backend, Balancing, Client, Frontend, FrontendKey, Target};
+use keelson_dataplane::{Backend, Balancing, Client, Frontend, FrontendKey, Mode, Protocol, Target};
 use serde::{Deserialize, Serialize};
 
 use super::claims::Kind;
@@ -61,7 +61,7 @@ impl Model {
             Some(source) => claim.frontend.admits(source),
             None => claim.frontend.admits(key.ip),
         };
-        let (source_rewritten, source_reason) = self.source_rewrite(&claim.frontend, client, source);
+        let (source_rewritten, source_reason) = self.source_rewrite(key, &claim.frontend, client, source);
         Some(Decision {
             owner: owner.to_string(),
             kind: claim.kind,
@@ -106,14 +106,23 @@ impl Model {
         Some((words, judged.collect()))
     }
 
-    fn source_rewrite(&self, frontend: &Frontend, client: Client, source: Option<IpAddr>) -> (bool, &'static str) {
+    fn source_rewrite(
+        &self,
+        key: &FrontendKey,
+        frontend: &Frontend,
+        client: Client,
+        source: Option<IpAddr>,
+    ) -> (bool, &'static str) {
         let options = &self.context.options;
         let leaves_the_pods = |backend: &Backend| {
             !options.cluster_cidrs.iter().any(|cidr| cidr.contains(&backend.ip))
                 && !self.context.addresses.contains(&backend.ip)
         };
+        let at_socket = (self.context.mode, key.protocol, client) == (Mode::Ebpf, Protocol::Tcp, Client::Node)
+            && frontend.source_ranges.is_none();
         match frontend.target(client).backends() {
             [] => (false, "nothing is forwarded"),
+            _ if at_socket => (false, "the socket itself is connected to the backend"),
             _ if frontend.masquerade.applies_to(client) => (true, "replies must come back through this node"),
             backends if backends.iter().any(|backend| Some(backend.ip) == source) => {
                 (true, "only when the client is picked as its own backend (hairpin)")

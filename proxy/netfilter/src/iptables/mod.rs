@@ -8,6 +8,7 @@ mod saved;
 mod script;
 mod tree;
 
+use std::cell::Cell;
 use std::io::{self, Write};
 use std::process::{Command, Stdio};
 
@@ -23,6 +24,11 @@ use crate::netlink::Socket;
 const NAT: &str = "nat";
 const FILTER: &str = "filter";
 
+thread_local! {
+/// The transactions that this thread has made through `iptables-restore`, in either family.
+static OWN_TRANSACTIONS: Cell<u32> = const { Cell::new(0) };
+}
+
 /// Our rules in the nat and filter tables of one family.
 pub struct Tables {
     family: Family,
@@ -30,8 +36,8 @@ pub struct Tables {
     tree: Tree,
     /// The table, chain and text of rules that are gone if somebody flushed.
     witnesses: Vec<(&'static str, &'static str, String)>,
-    /// Where iptables runs on nf_tables, the generation at which our rules were last known to be whole. While it
-    /// stands, nobody has changed anything, and no process need be started to find that out.
+    /// Where iptables runs on nf_tables, how many transactions others had made when our rules were last seen whole.
+    /// While that stands, no process need be started to look again.
     whole_at: Option<u32>,
     on_nf_tables: bool,
     socket: Socket,
@@ -51,14 +57,15 @@ impl Tables {
         Ok(Saved::parse(&self.run("-save", &["-t", table], "")?))
     }
 
-    fn generation(&mut self) -> Option<u32> {
-        self.on_nf_tables.then(|| crate::nftables::generation(&mut self.socket).ok()).flatten()
+    fn foreign_transactions(&mut self) -> Option<u32> {
+        let all = self.on_nf_tables.then(|| crate::nftables::generation(&mut self.socket).ok())??;
+        Some(all.wrapping_sub(OWN_TRANSACTIONS.get()))
     }
 
     fn restore(&mut self, table: &str, script: &Script) -> Result<()> {
         let Some(text) = script.text(table) else { return Ok(()) };
         self.run("-restore", &["--noflush", "--wait=5"], &text)?;
-        self.whole_at = self.whole_at.map(|generation| generation.wrapping_add(1));
+        OWN_TRANSACTIONS.set(OWN_TRANSACTIONS.get().wrapping_add(1));
         Ok(())
     }
 
@@ -127,7 +134,7 @@ impl Ruleset for Tables {
 
     fn sync(&mut self, settings: &Settings, frontends: Frontends) -> Result<()> {
         self.on_nf_tables = self.run("", &["--version"], "")?.contains("nf_tables");
-        self.whole_at = self.generation();
+        self.whole_at = self.foreign_transactions();
         let saved = self.save(NAT)?;
         crate::check_format(saved.chains.keys(), rules::FORMAT_PREFIX)?;
 
@@ -168,8 +175,8 @@ impl Ruleset for Tables {
     }
 
     fn is_intact(&mut self) -> Result<bool> {
-        let generation = self.generation();
-        if generation.is_some() && generation == self.whole_at {
+        let foreign = self.foreign_transactions();
+        if foreign.is_some() && foreign == self.whole_at {
             return Ok(true);
         }
         for (table, chain, rule) in &self.witnesses {
@@ -178,7 +185,7 @@ impl Ruleset for Tables {
                 return Ok(false);
             }
         }
-        self.whole_at = generation;
+        self.whole_at = foreign;
         Ok(true)
     }
 
