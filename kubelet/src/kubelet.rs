@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use keelson_client::Recorder;
 use keelson_cri::{Runtime, v1};
 use keelson_kubelet_server::{Metrics, Server};
-use keelson_node::{Monitor, Pressure};
+use keelson_node::{CgroupDriver, Monitor, Pressure};
 use keelson_volumes::{Sources, Volumes};
 use kube::runtime::watcher;
 use tokio::sync::{Notify, Semaphore, watch};
@@ -24,6 +24,8 @@ use crate::{dispatch, node};
 
 /// Sandboxes that start at once, for each processor. More would only make all of them finish last.
 const SANDBOXES_PER_CPU: usize = 3;
+/// Status writes at once. Each takes a connection, and a burst of pods should not open one apiece.
+const STATUS_WRITES: usize = 8;
 
 /// Settings, clients and channels. No pod's state is here: each pod's task owns its own.
 pub(crate) struct Kubelet {
@@ -44,6 +46,7 @@ pub(crate) struct Kubelet {
     pub pods: Arc<Registry>,
     pub pulls: PullQueue,
     pub sandbox_slots: Semaphore,
+    pub status_slots: Semaphore,
     pub abilities: watch::Sender<node::Abilities>,
     pub pressure: watch::Sender<Pressure>,
     /// The Node as the API has it, or as it would be registered until it does.
@@ -83,7 +86,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
 impl Kubelet {
     async fn new(options: &Options) -> anyhow::Result<Self> {
-        let config = Config::load(options)?;
+        let mut config = Config::load(options)?;
         // Under memory pressure the kernel should pick a pod, and not the one process that can evict pods.
         if let Err(error) = std::fs::write("/proc/self/oom_score_adj", config.oom_score_adj.to_string()) {
             tracing::warn!("cannot set oomScoreAdj to {}: {error}", config.oom_score_adj);
@@ -96,8 +99,15 @@ impl Kubelet {
             None => None,
         };
         let runtime = Runtime::new(&config.container_runtime_endpoint)?.with_deadline(config.runtime_request_timeout.0);
+        let introduce = || async { tokio::try_join!(runtime.version(), runtime.cgroup_driver()) };
+        let (runtime_version, driver) = until_success("reaching the container runtime", introduce).await;
+        // The two must agree, so a runtime that tells its driver overrides the setting.
+        config.node.cgroup_driver = match driver {
+            Some(v1::CgroupDriver::Systemd) => CgroupDriver::Systemd,
+            Some(v1::CgroupDriver::Cgroupfs) => CgroupDriver::Cgroupfs,
+            None => config.node.cgroup_driver,
+        };
         let node = keelson_node::Node::start(config.node.clone(), &root_dir, runtime.clone()).await?;
-        let runtime_version = until_success("reaching the container runtime", || runtime.version()).await;
         let sources = Sources::new(client.clone());
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Self {
@@ -108,6 +118,7 @@ impl Kubelet {
             pods: Arc::default(),
             pulls: PullQueue::new(config.pull_limit()),
             sandbox_slots: Semaphore::new(processors * SANDBOXES_PER_CPU),
+            status_slots: Semaphore::new(STATUS_WRITES),
             abilities: watch::Sender::default(),
             pressure: watch::Sender::default(),
             node_object: watch::Sender::default(),

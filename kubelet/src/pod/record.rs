@@ -149,7 +149,7 @@ impl State {
         };
         (container.image, container.waiting) = (None, None);
         let forgotten = std::mem::replace(&mut container.previous, container.run.replace(run));
-        self.old_containers.extend(forgotten.map(|run| run.id));
+        self.old_containers.extend(forgotten.map(|run| run.id).filter(|id| !id.is_empty()));
         self.retries.retain(|retry| retry.step.container() != Some(name));
     }
 

@@ -71,13 +71,14 @@ pub(super) async fn run(
     handle: Arc<Handle>,
     mut reports: watch::Receiver<Report>,
 ) {
-    let mut reporter = Reporter { client, kubelet, handle, answer: None, written: None };
+    let mut reporter = Reporter { client, kubelet: kubelet.clone(), handle, answer: None, written: None };
     while reports.changed().await.is_ok() {
         let pending = |report: &Report| report.status.as_ref().is_some_and(|it| it.phase.as_deref() == Some("Pending"));
         let _ = timeout_at(Instant::now() + PENDING_LINGER, reports.wait_for(|report| !pending(report))).await;
         let mut backoff = keelson_client::Backoff::default();
         let mut warned = false;
         loop {
+            let slot = kubelet.status_slots.acquire().await;
             let report = reports.borrow_and_update().clone();
             let (Some(ours), Some(stored)) = (report.status, report.stored) else { break };
             let failure = match timeout(CALL_LIMIT, Box::pin(reporter.reconcile(&ours, &stored, report.delete))).await {
@@ -87,6 +88,7 @@ pub(super) async fn run(
                 Ok(Err(error)) => keelson_client::describe(&error),
                 Err(_) => "the API server did not answer in time".into(),
             };
+            drop(slot);
             if !std::mem::replace(&mut warned, true) {
                 tracing::warn!(pod = stored.metadata.name, "cannot report the pod's status, retrying: {failure}");
             }

@@ -274,6 +274,9 @@ impl Task {
         if handle.set_status(current.clone()) {
             kubelet.pods.freed.notify_one();
         }
+        if kubelet.client.is_none() && status::is_ready(&current) {
+            handle.timeline.lock().finish(Instant::now(), true, &kubelet.metrics);
+        }
         let next = Report {
             status: Some(current),
             stored: self.assignment.stored.clone().filter(|_| !self.state.withdrawn),

@@ -70,7 +70,9 @@ impl Schedule {
             if early.is_none() || successes > 0 {
                 due = asked + self.period;
             }
-            extra = extra.map(|_| Instant::now() + (begun.elapsed() / 4).max(QUICKEST_RETRY));
+            // A costly check earns a longer pause, so that extra tries never keep a starting container busy.
+            let pause = (begun.elapsed() / 4).max(asked.elapsed() * 2).max(QUICKEST_RETRY);
+            extra = extra.map(|_| Instant::now() + pause);
         }
     }
 }
