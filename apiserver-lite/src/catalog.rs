@@ -1,8 +1,10 @@
 //! The resources that are served: the built-in rows, and those that CustomResourceDefinitions add.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{
+    borrow::Cow,
+    sync::{Arc, OnceLock},
+};
 
-use anyhow::Context;
 use bytes::Bytes;
 use keelson_resources::{Resource, Storage, definition};
 use keelson_schema::Schema;
@@ -10,6 +12,7 @@ use serde_json::Value;
 
 use crate::{
     json::{self, Json},
+    status::{Result, Status},
     store::{Object, Revision, Store},
 };
 
@@ -18,7 +21,8 @@ pub(crate) const DEFINITIONS: &str = "customresourcedefinitions.apiextensions.k8
 /// One resource in one version.
 pub(crate) struct Kind {
     pub(crate) resource: Cow<'static, Resource>,
-    pub(crate) schema: Schema,
+    /// Compiled at first use: most definitions that a chart installs never get an object.
+    schema: OnceLock<Result<Schema>>,
     pub(crate) definition: Option<Definition>,
 }
 
@@ -29,9 +33,27 @@ pub(crate) struct Definition {
     terminating: bool,
     /// The `apiVersion` under which objects are stored.
     stored_as: String,
+    json: Bytes,
 }
 
 impl Kind {
+    fn new(resource: Cow<'static, Resource>, definition: Option<Definition>) -> Arc<Self> {
+        Arc::new(Self { resource, schema: OnceLock::new(), definition })
+    }
+
+    pub(crate) fn schema(&self) -> Result<&Schema> {
+        let Resource { version, kind, .. } = &*self.resource;
+        let compile = || match &self.definition {
+            Some(definition) => {
+                let definition = serde_json::from_slice(&definition.json).map_err(Status::internal)?;
+                Schema::custom(&definition, version)
+                    .map_err(|why| Status::internal(format!("the schema of {kind} is unusable: {why:?}")))
+            }
+            None => builtin_schema(self.resource.api_version(), kind),
+        };
+        self.schema.get_or_init(compile).as_ref().map_err(Status::clone)
+    }
+
     pub(crate) fn collection(&self) -> &str {
         self.resource.storage_name()
     }
@@ -67,7 +89,7 @@ impl Kind {
         value.set(&["apiVersion"], self.resource.api_version());
         value.set(&["kind"], self.resource.kind.as_str());
         // What no longer fits the schema is still served, so that its owner can repair or delete it.
-        let _ = self.schema.normalize(&mut value);
+        let _ = self.schema().map(|schema| schema.normalize(&mut value));
         value
     }
 
@@ -80,18 +102,17 @@ impl Kind {
     }
 }
 
+pub(crate) fn builtin_schema(api_version: &str, kind: &str) -> Result<Schema> {
+    Schema::builtin(api_version, kind).ok_or_else(|| Status::internal(format!("there is no schema for {kind}")))
+}
+
 pub(crate) struct Catalog {
     builtin: Vec<Arc<Kind>>,
 }
 
 impl Catalog {
-    pub(crate) fn new() -> anyhow::Result<Self> {
-        let kind = |resource: &'static Resource| {
-            let schema = Schema::builtin(resource.api_version(), &resource.kind)
-                .with_context(|| format!("there is no schema for {}", resource.qualified_name()))?;
-            Ok(Arc::new(Kind { resource: Cow::Borrowed(resource), schema, definition: None }))
-        };
-        Ok(Self { builtin: keelson_resources::builtin().iter().map(kind).collect::<anyhow::Result<_>>()? })
+    pub(crate) fn new() -> Self {
+        Self { builtin: keelson_resources::builtin().iter().map(|row| Kind::new(Cow::Borrowed(row), None)).collect() }
     }
 
     pub(crate) fn find(&self, store: &Store, group: &str, version: &str, plural: &str) -> Option<Arc<Kind>> {
@@ -120,7 +141,7 @@ impl Catalog {
     }
 }
 
-/// The kinds that a stored definition serves. They are compiled once for each of its versions and hang on it, so
+/// The kinds that a stored definition serves. They are made once for each of its versions and hang on it, so
 /// there is no registry to keep in step: a definition serves from the moment that its write is acknowledged.
 pub(crate) fn custom_kinds(stored: &Object) -> Arc<Vec<Arc<Kind>>> {
     stored.derived(|stored| {
@@ -131,6 +152,7 @@ pub(crate) fn custom_kinds(stored: &Object) -> Arc<Vec<Arc<Kind>>> {
         let storage = value["spec"]["versions"].items().iter().find(|version| version["storage"] == true);
         let definition = Definition {
             revision: stored.revision,
+            json: stored.json.clone(),
             terminating: value.is_being_deleted(),
             stored_as: format!(
                 "{}/{}",
@@ -138,12 +160,8 @@ pub(crate) fn custom_kinds(stored: &Object) -> Arc<Vec<Arc<Kind>>> {
                 storage.map_or("", |version| version["name"].text())
             ),
         };
-        let kind = |resource: Resource| {
-            let unusable = |why: &Vec<_>| tracing::error!(name = value.name(), ?why, "cannot serve a definition");
-            let schema = Schema::custom(&value, &resource.version).inspect_err(unusable).ok()?;
-            Some(Arc::new(Kind { resource: Cow::Owned(resource), schema, definition: Some(definition.clone()) }))
-        };
-        Resource::from_definition(&value).into_iter().filter_map(kind).collect()
+        let rows = Resource::from_definition(&value).into_iter();
+        rows.map(|row| Kind::new(Cow::Owned(row), Some(definition.clone()))).collect()
     })
 }
 

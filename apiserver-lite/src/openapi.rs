@@ -9,6 +9,7 @@ use std::{
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
+use keelson_resources::Resource;
 use keelson_schema::Served;
 use serde_json::json;
 use tokio::sync::Mutex;
@@ -54,27 +55,29 @@ impl Documents {
         format!("{:016X}", self.hasher.hash_one((format, sources)))
     }
 
-    async fn get(&self, format: Format, kinds: &[Arc<Kind>]) -> Result<Bytes> {
-        let key = self.fingerprint(format, kinds);
+    async fn get(&self, format: Format, kinds: Vec<Arc<Kind>>) -> Result<Bytes> {
+        let key = self.fingerprint(format, &kinds);
         let mut built = self.built.lock().await;
         if let Some(document) = built.get(&key) {
             return Ok(document.clone());
         }
-        let served: Vec<_> = kinds.iter().map(|kind| served(kind)).collect();
-        let build = move || match format {
-            Format::V3 => keelson_schema::openapi_v3(&served),
-            Format::V2Json => keelson_schema::openapi_v2_json(&served),
-            Format::V2Protobuf => keelson_schema::openapi_v2_protobuf(&served),
+        let build = match format {
+            Format::V3 => keelson_schema::openapi_v3,
+            Format::V2Json => keelson_schema::openapi_v2_json,
+            Format::V2Protobuf => keelson_schema::openapi_v2_protobuf,
         };
+        let build = move || build(&kinds.iter().filter_map(served).collect::<Vec<_>>());
         let document = Bytes::from(tokio::task::spawn_blocking(build).await.map_err(Status::internal)?);
         built.insert(key, document.clone());
         Ok(document)
     }
 }
 
-fn served(Kind { resource, schema, .. }: &Kind) -> Served {
-    let verbs = resource.verbs().iter().map(|verb| (*verb).to_owned()).collect();
-    Served { schema: schema.clone(), plural: resource.plural.clone(), namespaced: resource.namespaced, verbs }
+/// A definition whose schema is unusable is left out, so that it does not take the other kinds' document with it.
+fn served(kind: &Arc<Kind>) -> Option<Served> {
+    let Resource { plural, namespaced, .. } = &*kind.resource;
+    let verbs = kind.resource.verbs().iter().map(|verb| (*verb).to_owned()).collect();
+    Some(Served { schema: kind.schema().ok()?.clone(), plural: plural.clone(), namespaced: *namespaced, verbs })
 }
 
 pub(crate) async fn serve(server: &Server, path: &[&str], query: &Query, headers: &HeaderMap) -> Result<Response> {
@@ -95,7 +98,7 @@ pub(crate) async fn serve(server: &Server, path: &[&str], query: &Query, headers
     let mut response = if headers.get(header::IF_NONE_MATCH) == Some(&tag) {
         response::bytes(StatusCode::NOT_MODIFIED, content_type, "")
     } else {
-        response::bytes(StatusCode::OK, content_type, documents.get(format, &kinds).await?)
+        response::bytes(StatusCode::OK, content_type, documents.get(format, kinds).await?)
     };
     response.headers_mut().insert(header::ETAG, tag);
     response.headers_mut().insert(header::VARY, HeaderValue::from_static("Accept"));

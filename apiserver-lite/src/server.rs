@@ -49,7 +49,7 @@ impl Server {
         }
         Ok(Self {
             address: (options.advertise_address, options.secure_port).into(),
-            catalog: Catalog::new()?,
+            catalog: Catalog::new(),
             authenticator,
             authorizer: Authorizer::new(&store),
             allocator,

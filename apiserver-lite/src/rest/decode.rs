@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::Call;
 use crate::{
+    catalog,
     http::{body::Payload, query::Query},
     json::Json,
     status::{Result, Status},
@@ -43,8 +44,7 @@ pub(super) struct Shape {
 
 impl Shape {
     pub(super) fn builtin(api_version: &str, kind: &str) -> Result<Self> {
-        let schema =
-            Schema::builtin(api_version, kind).ok_or_else(|| Status::internal(format!("no schema for {kind}")))?;
+        let schema = catalog::builtin_schema(api_version, kind)?;
         Ok(Self { api_version: api_version.into(), kind: kind.into(), schema })
     }
 
@@ -76,13 +76,9 @@ impl Shape {
 }
 
 impl Call {
-    pub(super) fn shape(&self) -> Shape {
-        let resource = self.resource();
-        Shape {
-            api_version: resource.api_version().into(),
-            kind: resource.kind.clone(),
-            schema: self.kind.schema.clone(),
-        }
+    pub(super) fn shape(&self) -> Result<Shape> {
+        let (resource, schema) = (self.resource(), self.kind.schema()?.clone());
+        Ok(Shape { api_version: resource.api_version().into(), kind: resource.kind.clone(), schema })
     }
 
     /// The body as an object of the call's own kind, with its defaults.
@@ -98,7 +94,7 @@ impl Call {
 
     /// Gives an object of the call's own kind its normal form and its defaults.
     pub(crate) fn complete(&self, object: Value, duplicates: &[Dropped]) -> Result<Value> {
-        let mut object = self.normalize(&self.shape(), object, duplicates)?;
+        let mut object = self.normalize(&self.shape()?, object, duplicates)?;
         self.resource().default(&mut object);
         Ok(object)
     }

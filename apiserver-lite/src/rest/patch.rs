@@ -59,15 +59,15 @@ pub(super) async fn patch(call: &Call, payload: &Payload) -> Result<Written> {
     match method {
         Method::Patch(kind) => {
             let change = |old: Option<&Value>| {
-                let patched = call.kind.schema.patch(kind, old.cloned().unwrap_or_default(), body.clone())?;
+                let patched = call.kind.schema()?.patch(kind, old.cloned().unwrap_or_default(), body.clone())?;
                 let mut new = call.complete(patched, &duplicates)?;
-                call.track(old, &mut new);
+                call.track(old, &mut new)?;
                 Ok(new)
             };
             call.update(false, &change).await
         }
         Method::Apply { force } => {
-            call.shape().expect(&mut body)?;
+            call.shape()?.expect(&mut body)?;
             if body.name().is_empty() {
                 body.set(&["metadata", "name"], call.name.as_str());
             }
@@ -77,5 +77,5 @@ pub(super) async fn patch(call: &Call, payload: &Payload) -> Result<Written> {
 }
 
 pub(super) fn apply(call: &Call, live: Option<&Value>, config: Value, force: bool) -> Result<Value> {
-    Ok(call.kind.schema.apply(live, config, call.writer(&json::timestamp(Timestamp::now())), force)?)
+    Ok(call.kind.schema()?.apply(live, config, call.writer(&json::timestamp(Timestamp::now())), force)?)
 }

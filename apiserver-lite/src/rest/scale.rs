@@ -57,7 +57,7 @@ async fn update(call: &Call, change: &(dyn Fn(&Value) -> Result<Value> + Sync)) 
 
 fn tracked(call: &Call, old: &Value, scale: &Value) -> Result<Value> {
     let mut new = scaled(call, old.clone(), scale)?;
-    call.track(Some(old), &mut new);
+    call.track(Some(old), &mut new)?;
     Ok(new)
 }
 

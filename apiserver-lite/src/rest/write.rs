@@ -38,7 +38,7 @@ impl Call {
         if !object["metadata"]["resourceVersion"].text().is_empty() {
             return Err(Status::bad_request("resourceVersion should not be set on objects to be created"));
         }
-        self.track(None, &mut object);
+        self.track(None, &mut object)?;
         let prefix = object["metadata"]["generateName"].text().to_owned();
         if object.name().is_empty() && !prefix.is_empty() {
             let mut names = (0..GENERATED_NAME_ATTEMPTS).map(|_| generate_name(&prefix));
@@ -62,7 +62,7 @@ impl Call {
                 return Err(Status::invalid_fields(self.resource(), &self.name, vec![error]));
             }
             let mut new = object.clone();
-            self.track(old, &mut new);
+            self.track(old, &mut new)?;
             Ok(new)
         };
         self.update(self.resource().create_on_update, &change).await
@@ -95,8 +95,9 @@ impl Call {
     }
 
     /// Records in `managedFields` what this call changed.
-    pub(super) fn track(&self, old: Option<&Value>, new: &mut Value) {
-        self.kind.schema.track(old, new, self.writer(&json::timestamp(Timestamp::now())));
+    pub(super) fn track(&self, old: Option<&Value>, new: &mut Value) -> Result<()> {
+        self.kind.schema()?.track(old, new, self.writer(&json::timestamp(Timestamp::now())));
+        Ok(())
     }
 
     fn authorize_create(&self) -> Result<()> {
@@ -215,7 +216,7 @@ impl Call {
         if json::encoded_len(object) > limits::BODY_BYTES {
             return Err(Status::too_large(format!("limit is {}", limits::BODY_BYTES)));
         }
-        let (resource, violations) = (self.resource(), self.violations(request, object));
+        let (resource, violations) = (self.resource(), self.violations(request, object)?);
         if !violations.is_empty() {
             return Err(Status::invalid(&resource.group, &resource.kind, request.name, violations));
         }
@@ -230,19 +231,19 @@ impl Call {
         Ok(())
     }
 
-    fn violations(&self, request: &admission::Request, object: &Value) -> Vec<Violation> {
+    fn violations(&self, request: &admission::Request, object: &Value) -> Result<Vec<Violation>> {
         let errors = match request.old {
             Some(old) => self.resource().validate_update(object, old, request.subresource),
             None => self.resource().validate_create(object),
         };
         let mut violations: Vec<_> = errors.into_iter().map(violation).collect();
-        violations.extend(self.kind.schema.validate(object, request.old));
+        violations.extend(self.kind.schema()?.validate(object, request.old));
         if self.kind.collection() == DEFINITIONS && violations.is_empty() {
             let versions = object["spec"]["versions"].items().iter();
             violations
                 .extend(versions.filter_map(|version| Schema::custom(object, version["name"].text()).err()).flatten());
         }
-        violations
+        Ok(violations)
     }
 
     async fn commit(
