@@ -21,6 +21,7 @@ use crate::{Node, Verdict, eviction, images, log_rotation, machine};
 
 /// Statistics give up on the runtime long before a pod's start would.
 const RUNTIME_PATIENCE: Duration = Duration::from_secs(10);
+const URGENT_PATIENCE: Duration = Duration::from_secs(3);
 const VOLUME_PATIENCE: Duration = Duration::from_secs(2);
 /// A rate over a shorter time is mostly noise.
 const SHORTEST_RATE_WINDOW: Duration = Duration::from_secs(5);
@@ -99,7 +100,7 @@ impl Monitor {
 
     /// Reads the usage of the node and all its pods now.
     pub async fn snapshot(&self, detail: Detail) -> Result<Snapshot> {
-        let mut snapshot = self.measure(self.pods.admitted(), detail).await?;
+        let mut snapshot = self.read_off_thread(self.list(detail).await?, detail).await?;
         self.add_rates(&mut snapshot);
         if detail == Detail::Storage {
             join_all(snapshot.pods.iter_mut().map(|pod| self.add_persistent_volumes(pod))).await;
@@ -107,38 +108,58 @@ impl Monitor {
         Ok(snapshot)
     }
 
-    /// A snapshot of some pods, without rates and persistent volumes.
-    pub(crate) async fn measure(&self, pods: Vec<Arc<Pod>>, detail: Detail) -> Result<Snapshot> {
-        // Pods have cgroups and folders without the runtime, and eviction needs those most when it is struggling.
-        let listing =
-            self.list(&pods, detail).await.inspect_err(|error| tracing::debug!(%error, "no container statistics"));
-        let (monitor, listing) = (self.clone(), listing.unwrap_or_default());
-        blocking(move || monitor.read(pods, &listing, detail)).await
+    /// Enough to rank the pods. It does without a runtime that is struggling, as it may well be under pressure.
+    pub(crate) async fn measure_pods(&self, detail: Detail) -> Result<Vec<PodStats>> {
+        let listing = timeout(URGENT_PATIENCE, self.list(detail)).await.ok().and_then(Result::ok);
+        Ok(self.read_off_thread(listing.unwrap_or_default(), detail).await?.pods)
     }
 
-    async fn list(&self, pods: &[Arc<Pod>], detail: Detail) -> Result<Listing> {
+    /// Only the bytes and inodes that one pod takes. Without `containers` the runtime is not asked.
+    pub(crate) async fn measure_storage(&self, pod: Arc<Pod>, containers: bool) -> Result<PodStats> {
+        let (mut stats, mut listing) = (PodStats { pod, ..PodStats::default() }, Listing::default());
+        if containers {
+            let label_selector = [(labels::POD_UID.to_owned(), uid(&stats.pod).to_owned())].into();
+            let filter = v1::ContainerStatsFilter { label_selector, ..Default::default() };
+            let listed = self.node.0.runtime.with_deadline(URGENT_PATIENCE).list_container_stats(filter).await?;
+            // Only a running container has a processor figure.
+            for it in listed.into_iter().filter(|it| it.cpu.is_some()) {
+                let v1::ContainerAttributes { id, metadata, .. } = it.attributes.unwrap_or_default();
+                listing.layers.insert(id.clone(), it.writable_layer.unwrap_or_default());
+                stats.containers.push(ContainerStats {
+                    id,
+                    name: metadata.unwrap_or_default().name,
+                    ..Default::default()
+                });
+            }
+        }
+        let monitor = self.clone();
+        blocking(move || {
+            monitor.add_storage(&mut stats, &listing, FileSystem::default(), FileSystem::default());
+            Ok(stats)
+        })
+        .await
+    }
+
+    async fn list(&self, detail: Detail) -> Result<Listing> {
         let runtime = self.node.0.runtime.with_deadline(RUNTIME_PATIENCE);
-        let label_selector = match pods {
-            [only] => HashMap::from([(labels::POD_UID.to_owned(), uid(only).to_owned())]),
-            _ => HashMap::new(),
-        };
         let ready = Some(v1::PodSandboxStateValue { state: v1::PodSandboxState::SandboxReady.into() });
-        let sandboxes =
-            v1::PodSandboxFilter { state: ready, label_selector: label_selector.clone(), ..Default::default() };
         let running = Some(v1::ContainerStateValue { state: v1::ContainerState::ContainerRunning.into() });
-        let containers =
-            v1::ContainerFilter { state: running, label_selector: label_selector.clone(), ..Default::default() };
-        let (sandboxes, containers) =
-            tokio::try_join!(runtime.list_pod_sandboxes(sandboxes), runtime.list_containers(containers))?;
+        let (sandboxes, containers) = tokio::try_join!(
+            runtime.list_pod_sandboxes(v1::PodSandboxFilter { state: ready, ..Default::default() }),
+            runtime.list_containers(v1::ContainerFilter { state: running, ..Default::default() }),
+        )?;
         let mut listing = Listing { sandboxes, containers, ..Listing::default() };
         if detail == Detail::Storage {
-            let stats =
-                runtime.list_container_stats(v1::ContainerStatsFilter { label_selector, ..Default::default() }).await;
-            let layers = stats.into_iter().flatten().filter_map(|it| Some((it.attributes?.id, it.writable_layer?)));
-            listing.layers = layers.collect();
+            let stats = runtime.list_container_stats(Default::default()).await?;
+            listing.layers = stats.into_iter().filter_map(|it| Some((it.attributes?.id, it.writable_layer?))).collect();
             listing.image_store = runtime.image_fs_info().await?.image_filesystems.into_iter().next();
         }
         Ok(listing)
+    }
+
+    async fn read_off_thread(&self, listing: Listing, detail: Detail) -> Result<Snapshot> {
+        let (monitor, pods) = (self.clone(), self.pods.admitted());
+        blocking(move || monitor.read(pods, &listing, detail)).await
     }
 
     fn read(&self, pods: Vec<Arc<Pod>>, listing: &Listing, detail: Detail) -> Result<Snapshot> {

@@ -1,16 +1,29 @@
 //! Follows a claim to the folder of its local or hostPath PersistentVolume.
 
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{HostPathVolumeSource, PersistentVolume, PersistentVolumeClaim, Pod, PodSpec};
 use kube::{Api, Client, ResourceExt};
 
-use crate::error::{Error, Result, blocking};
+use crate::atomic::set_access;
+use crate::error::{At, Error, Result, blocking};
 use crate::payload::fs_group;
 use crate::{Backing, host_path, tree};
 
 const PATIENCE: Duration = Duration::from_secs(10);
+const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+const LOCAL_PATH_PROVISIONER: &str = "keelson.dev/local-path";
+
+/// Where a PersistentVolume's data is.
+struct Folder {
+    source: HostPathVolumeSource,
+    backing: Backing,
+    /// The default storage class only names the folder, and leaves making it to the node.
+    is_provisioned: bool,
+}
 
 pub(crate) struct Claim {
     pub(crate) name: String,
@@ -29,7 +42,8 @@ impl Claim {
         let what = || format!("persistentvolumeclaim {:?}", self.name);
         let client = client.ok_or_else(|| Error::standalone(what()))?;
         let fetched = tokio::time::timeout(PATIENCE, self.fetch(client, pod)).await;
-        let (source, backing) = fetched.map_err(|_| Error::Fetch { what: what(), cause: "timed out".into() })??;
+        let Folder { source, backing, is_provisioned } =
+            fetched.map_err(|_| Error::Fetch { what: what(), cause: "timed out".into() })??;
 
         let group = fs_group(spec).filter(|_| backing == Backing::Local && !self.read_only);
         let policy = spec.security_context.as_ref().and_then(|context| context.fs_group_change_policy.as_deref());
@@ -38,6 +52,9 @@ impl Claim {
             if backing == Backing::Local && !Path::new(&source.path).is_dir() {
                 return Err(Error::Invalid(format!("the local volume's path {:?} is not a directory", source.path)));
             }
+            if is_provisioned {
+                provision(Path::new(&source.path))?;
+            }
             let path = host_path::prepare(&source)?;
             group.map_or(Ok(()), |group| tree::hand_to_group(&path, group, only_on_root_mismatch))?;
             Ok((path, backing))
@@ -45,7 +62,7 @@ impl Claim {
         .await
     }
 
-    async fn fetch(&self, client: &Client, pod: &Pod) -> Result<(HostPathVolumeSource, Backing)> {
+    async fn fetch(&self, client: &Client, pod: &Pod) -> Result<Folder> {
         let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
         let failed = |kind: &str, name: &str, error| Error::fetch(format!("{kind} {name:?}"), &error);
         let claim = claims.get(&self.name).await.map_err(|error| failed("persistentvolumeclaim", &self.name, error))?;
@@ -65,7 +82,8 @@ impl Claim {
     }
 }
 
-fn source_of(volume: PersistentVolume, claim: &PersistentVolumeClaim) -> Result<(HostPathVolumeSource, Backing)> {
+fn source_of(volume: PersistentVolume, claim: &PersistentVolumeClaim) -> Result<Folder> {
+    let is_provisioned = volume.annotations().get(PROVISIONED_BY).is_some_and(|name| name == LOCAL_PATH_PROVISIONER);
     let (name, spec) = (volume.name_any(), volume.spec.unwrap_or_default());
     // Anyone may write a volume's name into a claim; only the volume's own reference shows that they are bound.
     if spec.claim_ref.and_then(|reference| reference.uid).is_none_or(|uid| Some(uid) != claim.uid()) {
@@ -77,11 +95,25 @@ fn source_of(volume: PersistentVolume, claim: &PersistentVolumeClaim) -> Result<
     if spec.mount_options.is_some_and(|options| !options.is_empty()) {
         return Err(Error::Unsupported(format!("the field mountOptions of persistentvolume {name:?}")));
     }
-    match (spec.local, spec.host_path) {
-        (Some(local), _) => Ok((HostPathVolumeSource { path: local.path, type_: None }, Backing::Local)),
-        (_, Some(host_path)) => Ok((host_path, Backing::HostPath)),
-        _ => Err(Error::Unsupported(format!("persistentvolume {name:?}, which is neither local nor hostPath,"))),
+    let (source, backing) = match (spec.local, spec.host_path) {
+        (Some(local), _) => (HostPathVolumeSource { path: local.path, type_: None }, Backing::Local),
+        (_, Some(host_path)) => (host_path, Backing::HostPath),
+        _ => {
+            return Err(Error::Unsupported(format!("persistentvolume {name:?}, which is neither local nor hostPath,")));
+        }
+    };
+    Ok(Folder { source, backing, is_provisioned })
+}
+
+/// Makes the folder of a new volume. Any user of a pod may write to it, and no user of the node can get to it.
+fn provision(path: &Path) -> Result<()> {
+    if path.exists() {
+        return Ok(());
     }
+    let draft = path.with_added_extension("new");
+    DirBuilder::new().recursive(true).mode(0o700).create(&draft).at("create", &draft)?;
+    set_access(&draft, 0o777, None)?;
+    fs::rename(&draft, path).at("create", path)
 }
 
 #[cfg(test)]
@@ -102,7 +134,7 @@ mod tests {
             (json!({"claimRef": {"uid": "1"}, "nfs": {}}), None),
         ] {
             let found = source_of(from_json(json!({"spec": spec})), &claim);
-            assert_eq!(found.ok().map(|(_, backing)| backing), expected, "{spec}");
+            assert_eq!(found.ok().map(|folder| folder.backing), expected, "{spec}");
         }
     }
 }

@@ -1,6 +1,8 @@
 //! Doubles and guards for this crate's tests.
 
+use std::fs::File;
 use std::ops::Deref;
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -42,6 +44,16 @@ impl Drop for OwnMounts {
     fn drop(&mut self) {
         umount2(self.0.path(), MntFlags::MNT_DETACH).unwrap();
     }
+}
+
+/// Mounts a FUSE file system that nobody serves. Calls on it block until the returned device is closed.
+pub(crate) fn hanging_mount(path: &Path) -> Option<File> {
+    let device = File::options().read(true).write(true).open("/dev/fuse");
+    let device = device.inspect_err(|error| eprintln!("skipped: this test needs /dev/fuse ({error})")).ok()?;
+    let options = format!("fd={},rootmode=40000,user_id=0,group_id=0", device.as_raw_fd());
+    std::fs::create_dir(path).unwrap();
+    mount(Some("hung"), path, Some("fuse"), MsFlags::empty(), Some(options.as_str())).unwrap();
+    Some(device)
 }
 
 /// An API server that holds at most one ConfigMap and hands out numbered tokens.

@@ -183,6 +183,22 @@ mod tests {
     }
 
     #[test]
+    fn nothing_is_deleted_under_a_mount_that_cannot_be_unmounted() {
+        let Some(folder) = own_mounts() else { return };
+        let mounted = folder.path().join("pod/mounted");
+        let cover = |path: &Path| mount(Some("tmpfs"), path, Some("tmpfs"), MsFlags::empty(), None::<&str>).unwrap();
+        fs::create_dir_all(&mounted).unwrap();
+        cover(&mounted);
+        fs::write(mounted.join("file"), "data").unwrap();
+        // Unmounting goes through /proc.
+        cover(Path::new("/proc"));
+
+        remove(&folder.path().join("pod")).unwrap_err();
+
+        assert!(mounted.join("file").exists());
+    }
+
+    #[test]
     fn a_tree_deeper_than_any_path_is_measured_and_removed() {
         let folder = tempfile::tempdir().unwrap();
         let mut deepest = open_handle(folder.path()).unwrap();

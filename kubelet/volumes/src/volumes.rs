@@ -155,7 +155,7 @@ mod tests {
     use tokio::time::sleep;
 
     use super::*;
-    use crate::testing::{FakeApi, from_json, own_mounts};
+    use crate::testing::{FakeApi, from_json, hanging_mount, own_mounts};
 
     fn pod(mut volume: Value, mounts: Value) -> Arc<Pod> {
         volume["name"] = "v".into();
@@ -256,6 +256,24 @@ mod tests {
 
         let paths = host_paths(&volumes(root.path(), None), &pod).await.unwrap();
         assert_eq!(read(paths[0].join("k")), "v");
+    }
+
+    #[tokio::test]
+    async fn a_mount_where_every_call_blocks_holds_up_neither_other_pods_nor_the_removal_of_its_own() {
+        let Some(root) = own_mounts() else { return };
+        let Some(_unanswered) = hanging_mount(&root.path().join("hung")) else { return };
+        let volumes = volumes(root.path(), None);
+        let stuck = pod(json!({"hostPath": {"path": root.path().join("hung/data"), "type": "Directory"}}), whole());
+        let mut other = pod(json!({"emptyDir": {}}), whole());
+        Arc::make_mut(&mut other).metadata.uid = Some("other".into());
+
+        tokio::select! {
+            biased;
+            result = volumes.set_up(&stuck) => panic!("the mount answered: {result:?}"),
+            result = volumes.set_up(&other) => result.unwrap(),
+        }
+        volumes.tear_down("u").await.unwrap();
+        assert_eq!(volumes.pod_uids().await.unwrap(), ["other"]);
     }
 
     #[tokio::test]

@@ -31,6 +31,7 @@ const CLEANUP_PATIENCE: Duration = Duration::from_secs(30);
 const SETTLING: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_secs(10);
 const STORAGE_PERIOD: Duration = Duration::from_secs(5);
+const LONGEST_STORAGE_PERIOD: Duration = Duration::from_secs(30);
 
 /// What the kubelet has to act on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -96,8 +97,8 @@ impl Relief {
             Scarce::Pids => Detail::Counters,
             Scarce::Storage | Scarce::Inodes => Detail::Storage,
         };
-        let snapshot = self.monitor.measure(self.monitor.pods.admitted(), detail).await?;
-        let Some(chosen) = victim::choose(&snapshot.pods, shortage.resource) else { return Ok(RETRY) };
+        let pods = self.monitor.measure_pods(detail).await?;
+        let Some(chosen) = victim::choose(&pods, shortage.resource) else { return Ok(RETRY) };
         let (pod, message) = (chosen.pod.clone(), victim::explain(chosen, &shortage));
         let longest = self.monitor.node().settings().eviction_max_pod_grace_period;
         let grace = if shortage.is_hard { SHORTEST_GRACE } else { soft_grace(&pod, longest) };
@@ -173,22 +174,27 @@ pub(crate) async fn enforce_storage_limits(monitor: Monitor, verdicts: Unbounded
         sleep(pause).await;
         let mut pods = monitor.pods.admitted();
         evicted.retain(|gone: &String| pods.iter().any(|pod| uid(pod) == gone));
-        pods.retain(|pod| pod.spec.as_ref().is_some_and(victim::has_storage_limit));
-        pods.retain(|pod| !is_critical(pod) && !evicted.contains(uid(pod)));
-        if pods.is_empty() {
-            continue;
-        }
+        pods.retain(|pod| !evicted.contains(uid(pod)) && !is_critical(pod));
         let started = Instant::now();
-        let measured = monitor.measure(pods, Detail::Storage).await;
-        // Volumes with millions of files get a twentieth of one core at most.
-        pause = STORAGE_PERIOD.max(started.elapsed() * 20).min(Duration::from_secs(60));
-        let measured = measured.inspect_err(|error| tracing::warn!(%error, "cannot check storage limits"));
-        for stats in measured.iter().flat_map(|snapshot| &snapshot.pods) {
-            if let Some(message) = victim::exceeded_storage_limit(stats) {
-                let uid = uid(&stats.pod).to_owned();
-                evicted.insert(uid.clone());
-                let _ = verdicts.send(Verdict::Evict(Eviction { uid, message, grace: SHORTEST_GRACE }));
+        for pod in pods {
+            if let Some(message) = check_storage(&monitor, &pod).await {
+                evicted.insert(uid(&pod).into());
+                let _ =
+                    verdicts.send(Verdict::Evict(Eviction { uid: uid(&pod).into(), message, grace: SHORTEST_GRACE }));
             }
         }
+        // Many such pods, or volumes with millions of files, are checked less often rather than at a higher cost.
+        pause = (started.elapsed() * 100).clamp(STORAGE_PERIOD, LONGEST_STORAGE_PERIOD);
     }
+}
+
+async fn check_storage(monitor: &Monitor, pod: &Arc<Pod>) -> Option<String> {
+    let spec = pod.spec.as_ref()?;
+    let containers = victim::limits_containers(spec);
+    if !containers && !victim::limits_volumes(spec) {
+        return None;
+    }
+    let measured = monitor.measure_storage(pod.clone(), containers).await;
+    let warn = |error: &_| tracing::warn!(pod = pod.metadata.name, %error, "cannot check the storage limits");
+    victim::exceeded_storage_limit(&measured.inspect_err(warn).ok()?)
 }

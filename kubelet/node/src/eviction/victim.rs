@@ -64,12 +64,14 @@ pub(super) fn explain(victim: &PodStats, shortage: &Shortage) -> String {
     message
 }
 
-/// Whether [`exceeded_storage_limit`] could find anything, so that other pods are never measured.
-pub(super) fn has_storage_limit(spec: &PodSpec) -> bool {
-    // The kernel itself bounds a volume in memory.
+/// Whether an emptyDir on disk has a size limit. The kernel itself bounds one in memory.
+pub(super) fn limits_volumes(spec: &PodSpec) -> bool {
     let mut empty_dirs = spec.volumes.iter().flatten().filter_map(|volume| volume.empty_dir.as_ref());
     empty_dirs.any(|it| it.size_limit.is_some() && it.medium.as_deref().is_none_or(str::is_empty))
-        || spec.containers.iter().chain(spec.init_containers.iter().flatten()).any(|it| !storage_limit(it).is_zero())
+}
+
+pub(super) fn limits_containers(spec: &PodSpec) -> bool {
+    spec.containers.iter().chain(spec.init_containers.iter().flatten()).any(|it| !storage_limit(it).is_zero())
 }
 
 /// The message for the first of its own limits that the pod has passed.
