@@ -77,7 +77,8 @@ impl Authorizer {
     }
 
     pub(crate) fn require(&self, store: &Store, user: &User, access: &Access) -> Result<()> {
-        self.decide(store, user, access).map(drop).ok_or_else(|| refusal(user, access))
+        let decision = self.decide(store, user, access).map(drop).ok_or_else(|| refusal(user, access));
+        decision.inspect_err(|status| tracing::info!(status = ?status.to_string(), "request forbidden"))
     }
 }
 

@@ -17,6 +17,7 @@ use crate::{
     bootstrap,
     catalog::{self, DEFINITIONS},
     json::Json,
+    process,
     rest::delete,
     server::Server,
     status::{Result, unless_raced},
@@ -49,6 +50,7 @@ async fn periodic(server: &Arc<Server>, event_ttl: Duration) -> Infallible {
             let expired = events.iter("").filter(|event| event.revision <= revision).cloned().collect();
             report("expire events", purge(&server.store, "events", expired).await);
         }
+        process::release_free_memory();
         sleep(PERIOD.min(event_ttl).max(CLEANUP_PERIOD)).await;
         server.store.compact();
         server.openapi.forget().await;

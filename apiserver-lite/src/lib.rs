@@ -21,6 +21,7 @@ mod limits;
 mod metrics;
 mod openapi;
 mod options;
+mod process;
 mod rest;
 mod route;
 mod server;
@@ -36,6 +37,7 @@ use crate::server::Server;
 
 /// Serves on the address in the options and on every inherited socket, until the process ends.
 pub async fn run(options: Options) -> anyhow::Result<()> {
+    process::raise_descriptor_limit();
     let listeners = http::listeners((options.bind_address, options.secure_port).into())?;
     serve(options, listeners).await
 }

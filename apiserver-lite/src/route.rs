@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use http::{HeaderMap, Method, StatusCode};
+use http::{HeaderMap, Method};
 use keelson_resources::{Access, User};
 use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 
@@ -30,8 +30,6 @@ pub(crate) async fn answer(server: Arc<Server>, peer: Peer, request: Request) ->
     let response = route(&server, &peer, request, &mut labels).await.unwrap_or_else(|status| {
         if status.code().is_server_error() {
             tracing::warn!(%method, path = uri.path(), %status, "request failed");
-        } else if status.code() == StatusCode::FORBIDDEN {
-            tracing::info!(%status, "request forbidden");
         }
         response::failure(status)
     });

@@ -4,13 +4,16 @@
 mod locate;
 mod tunnel;
 
-use http::{HeaderValue, StatusCode, header};
+use http::{HeaderValue, Method, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
 use keelson_resources::Subresource;
 
 pub(crate) use self::tunnel::Dialer;
 use crate::{
-    http::{Request, response::Response},
+    http::{
+        Request,
+        response::{self, Response},
+    },
     rest::Call,
     status::{Result, Status},
 };
@@ -50,13 +53,13 @@ pub(crate) async fn serve(call: &Call, kind: Kind, rest: &str, mut request: Requ
     let Some(kubelet) = locate::kubelet_of(&call.server, &pod)? else {
         return match kind {
             // A pod that has no node yet has an empty log.
-            Kind::Log => Ok(crate::http::response::bytes(StatusCode::NO_CONTENT, "text/plain", "")),
+            Kind::Log => Ok(response::bytes(StatusCode::NO_CONTENT, "text/plain", "")),
             _ => Err(Status::bad_request(format!("pod {} does not have a host assigned", call.name))),
         };
     };
     if kind == Kind::Log {
         request.headers_mut().clear();
-    } else if !request.headers().contains_key(header::UPGRADE) {
+    } else if !is_upgrade(&request) {
         return Err(Status::bad_request("Upgrade request required"));
     }
     let response = call.server.dialer.forward(&kubelet, &path, request).await?;
@@ -64,6 +67,10 @@ pub(crate) async fn serve(call: &Call, kind: Kind, rest: &str, mut request: Requ
         return Err(refusal(response).await);
     }
     Ok(response)
+}
+
+fn is_upgrade(request: &Request) -> bool {
+    request.headers().contains_key(header::UPGRADE)
 }
 
 /// A kubelet refuses in plain text, and clients show only a `Status`.
@@ -84,6 +91,14 @@ async fn proxy(call: &Call, rest: &str, request: Request) -> Result<Response> {
     let uri = request.uri();
     let prefix = uri.path().strip_suffix(rest).unwrap_or_default().trim_end_matches('/').to_owned();
     let path = uri.query().map_or_else(|| format!("/{rest}"), |query| format!("/{rest}?{query}"));
+    if rest.is_empty() && !uri.path().ends_with('/') && request.method() == Method::GET && !is_upgrade(&request) {
+        // Without the slash a browser would resolve the page's relative links outside the proxy.
+        let mut redirect = response::bytes(StatusCode::MOVED_PERMANENTLY, "text/plain", "");
+        redirect
+            .headers_mut()
+            .insert(header::LOCATION, format!("{prefix}{path}").parse().map_err(Status::bad_request)?);
+        return Ok(redirect);
+    }
     let mut response = call.server.dialer.forward(&destination, &path, request).await?;
     // A redirect within the site must lead back through the proxy.
     let location = response.headers().get(header::LOCATION).and_then(|location| location.to_str().ok());

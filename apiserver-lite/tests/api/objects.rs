@@ -73,7 +73,7 @@ async fn malformed_requests_get_a_status() {
 }
 
 #[tokio::test]
-async fn the_pages_of_a_list_are_one_snapshot() {
+async fn a_list_is_one_snapshot_in_any_number_of_pages_and_any_form() {
     let (_cluster, admin) = Cluster::start(&[]);
     for name in ["a", "b", "c"] {
         admin.post(CONFIG_MAPS, named(name)).await.ok();
@@ -86,6 +86,9 @@ async fn the_pages_of_a_list_are_one_snapshot() {
     let metadata = admin.with("accept", "application/json;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io");
     let item = json!({"apiVersion": "meta.k8s.io/v1", "kind": "PartialObjectMetadata", "metadata": first["items"][0]["metadata"]});
     assert_eq!(metadata.get(CONFIG_MAPS).await.ok()["items"], json!([item]));
+    let yaml = admin.with("accept", "application/yaml").get(&format!("{CONFIG_MAPS}/a")).await.ok();
+    assert_eq!(keelson_conventions::decode_documents(text(&yaml).as_bytes()).unwrap(), [first["items"][0].clone()]);
+    admin.with("accept", "application/vnd.kubernetes.protobuf").get(CONFIG_MAPS).await.refused(406, "application/json");
     let table = admin.with("accept", "application/json;as=Table;v=v1;g=meta.k8s.io").get(CONFIG_MAPS).await.ok();
     assert_eq!((&table["columnDefinitions"][0]["name"], &table["rows"][0]["cells"][0]), (&json!("Name"), &json!("a")));
 }
@@ -185,4 +188,42 @@ async fn an_openapi_document_is_cached_for_ever_under_its_hash() {
     assert!(document.headers["cache-control"].to_str().unwrap().contains("immutable"));
     assert_eq!(admin.with("if-none-match", document.headers["etag"].to_str().unwrap()).get(url).await.code, 304);
     assert!(document.ok()["components"]["schemas"]["io.k8s.api.coordination.v1.Lease"].is_object());
+}
+
+/// Real objects with junk in place of one field, through each door that takes a body.
+#[tokio::test]
+async fn no_mangled_object_makes_the_server_fail() {
+    let (_cluster, admin) = Cluster::start(&[]);
+    admin.create_pod("p", "node", json!({})).await;
+    let junk = [json!(null), json!(-1), json!(u64::MAX), json!(""), json!("\u{0}/é"), json!([null]), json!({"": {}})];
+    let mut random = fastrand::Rng::with_seed(3);
+    for path in [&format!("{PODS}/p"), "/api/v1/namespaces/default/services/kubernetes", "/api/v1/namespaces/default"] {
+        let object = admin.get(path).await.ok();
+        for _ in 0..40 {
+            let mut mangled = object.clone();
+            *any_field(&mut mangled, &mut random) = random.choice(&junk).unwrap().clone();
+            let doors = [
+                ("PUT", "json"),
+                ("PATCH", "strategic-merge-patch+json"),
+                ("PATCH", "apply-patch+yaml"),
+                ("DELETE", "json"),
+            ];
+            let (method, media_type) = random.choice(doors).unwrap();
+            let client = admin.with("content-type", &format!("application/{media_type}"));
+            let answer = client.send(method, &format!("{path}?dryRun=All&fieldManager=test"), &mangled).await;
+            assert!(answer.code < 500, "{method} {mangled}: {}", answer.body);
+        }
+    }
+}
+
+fn any_field<'a>(value: &'a mut Value, random: &mut fastrand::Rng) -> &'a mut Value {
+    let children = value.as_object().map(|fields| fields.len()).or(value.as_array().map(Vec::len)).unwrap_or(0);
+    if children == 0 || random.u8(..8) == 0 {
+        return value;
+    }
+    let index = random.usize(..children);
+    match value {
+        Value::Object(fields) => any_field(fields.values_mut().nth(index).unwrap(), random),
+        items => any_field(&mut items[index], random),
+    }
 }

@@ -88,6 +88,7 @@ async fn logs_and_upgrades_pass_through_to_the_kubelet() {
     admin.get(&format!("{PODS}/p/log?previous=true")).await.refused(400, "no previous container");
     let proxied = admin.with("authorization", "Bearer private").get("/api/v1/nodes/one/proxy/stats/summary?a=b").await;
     assert_eq!(proxied.headers["asked"], "/stats/summary?a=b");
+    assert_eq!(admin.get("/api/v1/nodes/one/proxy?a=b").await.headers["location"], "/api/v1/nodes/one/proxy/?a=b");
 
     for (method, protocol) in [("GET", "websocket"), ("POST", "SPDY/3.1")] {
         let client = admin.with("connection", "Upgrade").with("upgrade", protocol);
