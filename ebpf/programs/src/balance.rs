@@ -2,6 +2,7 @@
 
 use crate::layout::{Address, Clients, Endpoint, Pair, Pool, Service, Slot, Visit, Visitor};
 use crate::maps::{AFFINITY, FRONTENDS, MEMBERS, SECOND, SLOTS, active_node, add, count, find, in_range, now, random};
+use crate::stage::arguments;
 
 /// How many backends least-connections compares. Of a larger pool it takes a random run.
 const CANDIDATES: u32 = 16;
@@ -14,6 +15,7 @@ pub struct Request {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
 pub enum Choice {
     Backend,
     Refuse,
@@ -39,7 +41,9 @@ pub fn choose(request: &Request, pair: &mut Pair) -> Choice {
 }
 
 #[inline(never)]
-fn try_to_choose(request: &Request, pair: &mut Pair) -> Choice {
+#[unsafe(no_mangle)]
+extern "C" fn try_to_choose(request: &Request, pair: &mut Pair) -> Choice {
+    arguments!(request, pair else Choice::Drop);
     let Some(service) = find(&FRONTENDS, &pair.frontend) else { return Choice::Drop };
     if service.has(Service::RESTRICTED) && !in_range(&pair.frontend, service.generation, &request.source) {
         return Choice::Drop;
@@ -53,11 +57,13 @@ fn try_to_choose(request: &Request, pair: &mut Pair) -> Choice {
         return Choice::Backend;
     }
     let start = if service.has(Service::MAGLEV) { request.hash } else { random() } % len;
-    let mut slot = Slot { frontend: pair.frontend, generation: service.generation, index: pool.first + start };
+    let next = Slot { frontend: pair.frontend, generation: service.generation, index: pool.first + start };
+    let mut search = Search { next, pool: *pool, best: next.index, least: u64::MAX };
     if service.has(Service::LEAST_CONNECTIONS) {
-        move_to_least_busy(pool, &mut slot, pair);
+        let _ = (0..len.min(CANDIDATES)).all(|_| consider_next(&mut search));
+        search.next.index = search.best;
     }
-    let Some(backend) = find(&SLOTS, &slot) else { return Choice::Drop };
+    let Some(backend) = find(&SLOTS, &search.next) else { return Choice::Drop };
     pair.backend = *backend;
     if service.has(Service::AFFINITY) {
         remember(request, pair);
@@ -65,22 +71,26 @@ fn try_to_choose(request: &Request, pair: &mut Pair) -> Choice {
     Choice::Backend
 }
 
-#[inline(always)]
-fn move_to_least_busy(pool: &Pool, slot: &mut Slot, scratch: &mut Pair) {
-    let (mut best, mut least) = (slot.index, u64::MAX);
-    for tried in 0..CANDIDATES {
-        if tried >= pool.len {
-            break;
-        }
-        let Some(backend) = find(&SLOTS, slot) else { break };
-        scratch.backend = *backend;
-        let Some(member) = find(&MEMBERS, scratch) else { break };
-        if member.open < least {
-            (best, least) = (slot.index, member.open);
-        }
-        slot.index = pool.first + (slot.index - pool.first + 1).checked_rem(pool.len).unwrap_or(0);
+/// A walk through a pool, for the backend with the fewest open connections.
+struct Search {
+    next: Slot,
+    pool: Pool,
+    best: u32,
+    least: u64,
+}
+
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn consider_next(search: &mut Search) -> bool {
+    arguments!(search else false);
+    let Search { next, pool, .. } = search;
+    let Some(backend) = find(&SLOTS, next) else { return false };
+    let Some(member) = find(&MEMBERS, &Pair { frontend: next.frontend, backend: *backend }) else { return false };
+    if member.open < search.least {
+        (search.best, search.least) = (next.index, member.open);
     }
-    slot.index = best;
+    next.index = if next.index + 1 == pool.first + pool.len { pool.first } else { next.index + 1 };
+    true
 }
 
 /// Takes the client's last backend, if it is recent and still serves such a client.

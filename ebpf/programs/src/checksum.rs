@@ -40,7 +40,8 @@ impl Sum {
 ///
 /// A CRC is linear, so this is `flipped` times x to the power of the message's bits, and the payload need not be read.
 #[inline(never)]
-pub fn crc_change(flipped: u32, len: u32) -> u32 {
+#[unsafe(no_mangle)]
+pub extern "C" fn crc_change(flipped: u32, len: u32) -> u32 {
     const X_TO_THE_8: u32 = 1 << 23;
     let (mut change, mut power) = (flipped, X_TO_THE_8);
     for bit in 0..16 {
@@ -53,8 +54,9 @@ pub fn crc_change(flipped: u32, len: u32) -> u32 {
 }
 
 /// Multiplies polynomials modulo the CRC's own. The highest bit is the constant term.
-#[inline(always)]
-fn multiply(mut left: u32, mut right: u32) -> u32 {
+#[inline(never)]
+#[unsafe(no_mangle)]
+extern "C" fn multiply(mut left: u32, mut right: u32) -> u32 {
     const POLYNOMIAL: u32 = 0x82f6_3b78;
     let mut product = 0;
     for _ in 0..32 {

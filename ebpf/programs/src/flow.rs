@@ -7,6 +7,7 @@ use crate::layout::{Expiry, Flow, Hook, Pair, Phase, TCP, Tuple, UDP};
 use crate::maps::{FLOWS, MEMBERS, count, find, now, random};
 use crate::packet::{Kind, Packet};
 use crate::skb::Skb;
+use crate::stage::arguments;
 
 /// Source ports come from below the node ports and the kernel's own ephemeral ones.
 const PORTS: core::ops::Range<u32> = 1024..30000;
@@ -14,7 +15,9 @@ const ATTEMPTS: u32 = 12;
 
 /// Copies out the translation of `packet`, if it has one that still holds.
 #[inline(never)]
-pub fn follow(packet: &Packet, found: &mut Flow) -> bool {
+#[unsafe(no_mangle)]
+pub extern "C" fn follow_flow(packet: &Packet, found: &mut Flow) -> bool {
+    arguments!(packet, found else false);
     let Some(flow) = find(&FLOWS, &packet.tuple) else { return false };
     *found = *flow;
     if packet.opens && is_over(&packet.tuple, found) {
@@ -54,7 +57,9 @@ pub fn is_taken(tuple: &Tuple) -> bool {
 /// Enters both directions of a new flow, under a source port that makes its answers unlike any others. The port in
 /// `flow` is tried first if `keep_port` is set.
 #[inline(never)]
-pub fn enter(skb: Skb, packet: &Packet, flow: &mut Flow, keep_port: bool) -> bool {
+#[unsafe(no_mangle)]
+pub extern "C" fn enter_flow(skb: Skb, packet: &Packet, flow: &mut Flow, keep_port: bool) -> bool {
+    arguments!(packet, flow else false);
     (flow.seen, flow.phase) = (now(), packet.phase);
     let reply = Flow { to: packet.tuple.reply(), seen: flow.seen, flags: flow.flags | Flow::REPLY, ..Flow::default() };
     let mut key = flow.to.reply();
@@ -97,7 +102,9 @@ fn reserve(skb: Skb, key: &mut Tuple, reply: &Flow, keep_port: bool, has_port: b
 }
 
 #[inline(never)]
-fn reserve_random_port(skb: Skb, key: &mut Tuple, reply: &Flow) -> bool {
+#[unsafe(no_mangle)]
+extern "C" fn reserve_random_port(skb: Skb, key: &mut Tuple, reply: &Flow) -> bool {
+    arguments!(key, reply else false);
     key.destination_port = ((PORTS.start + random() % (PORTS.end - PORTS.start)) as u16).to_be();
     // The node's own connections are not in the table.
     let in_use = matches!(key.protocol, TCP | UDP) && skb.has_socket_for(key);

@@ -7,6 +7,7 @@ use crate::layout::{Flow, Phase, Tuple};
 use crate::maps::{DATAGRAMS, HELD, SECOND, count, find, now};
 use crate::packet::Packet;
 use crate::skb::Skb;
+use crate::stage::arguments;
 
 /// Enough for the largest datagram on an ordinary link.
 pub const HELD_FRAGMENTS: usize = 64;
@@ -36,7 +37,9 @@ fn datagram(packet: &Packet) -> Tuple {
 
 /// Copies out the translation of a later fragment, or holds a copy of it until that is known.
 #[inline(never)]
-pub fn follow(skb: Skb, packet: &Packet, found: &mut Flow) -> bool {
+#[unsafe(no_mangle)]
+pub extern "C" fn follow_fragment(skb: Skb, packet: &Packet, found: &mut Flow) -> bool {
+    arguments!(packet, found else false);
     let key = datagram(packet);
     found.seen = now();
     match find(&DATAGRAMS, &key).filter(|known| found.seen <= known.seen + LIFETIME) {
@@ -59,7 +62,9 @@ pub fn follow(skb: Skb, packet: &Packet, found: &mut Flow) -> bool {
 /// Records the translation of a first fragment. Returns true if it has sent the packet on, and used up its buffer to
 /// send the fragments that came early.
 #[inline(never)]
-pub fn lead(skb: Skb, packet: &Packet, flow: &mut Flow) -> bool {
+#[unsafe(no_mangle)]
+pub extern "C" fn lead_fragments(skb: Skb, packet: &Packet, flow: &mut Flow) -> bool {
+    arguments!(packet, flow else false);
     let key = datagram(packet);
     let waiting = find(&DATAGRAMS, &key).filter(|known| known.phase == Phase::SILENT).map_or(0, |known| known.seen);
     (flow.seen, flow.phase) = (now(), Phase::OPEN);
@@ -70,17 +75,22 @@ pub fn lead(skb: Skb, packet: &Packet, flow: &mut Flow) -> bool {
     // Each comes through this hook again, and now finds its translation.
     skb.repeat(key.hook);
     for index in 0..HELD_FRAGMENTS as u32 {
-        release(skb, packet.network, &key, waiting, index);
+        send_held(skb, packet.network, &key, waiting, index);
     }
     true
 }
 
 #[inline(never)]
-fn release(skb: Skb, network: u32, datagram: &Tuple, since: u64, index: u32) -> Option<()> {
-    let held = find(&HELD, &index).filter(|held| held.since == since && held.datagram == *datagram)?;
+#[unsafe(no_mangle)]
+extern "C" fn send_held(skb: Skb, network: u32, datagram: &Tuple, since: u64, index: u32) -> bool {
+    arguments!(datagram else false);
+    let Some(held) = find(&HELD, &index).filter(|held| held.since == since && held.datagram == *datagram) else {
+        return false;
+    };
     let len = core::mem::take(&mut held.len);
-    skb.resize(network + len)?;
-    skb.store_part(network, &held.bytes, len)?;
-    skb.repeat(datagram.hook);
-    Some(())
+    let restored = skb.resize(network + len).and_then(|()| skb.store_part(network, &held.bytes, len)).is_some();
+    if restored {
+        skb.repeat(datagram.hook);
+    }
+    restored
 }

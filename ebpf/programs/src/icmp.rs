@@ -3,16 +3,24 @@
 use crate::checksum::Sum;
 use crate::layout::Flow;
 use crate::maps::{FLOWS, find};
-use crate::packet::{Kind, Packet};
+use crate::packet::{Kind, Packet, read_packet};
 use crate::rewrite::rewrite;
 use crate::skb::Skb;
+use crate::stage::arguments;
 
 /// Rewrites the quoted packet, and sets `outer` to the translation of the error itself.
 #[inline(never)]
-pub fn translate_quote(skb: Skb, error: &Packet, outer: &mut Flow) -> Option<()> {
+#[unsafe(no_mangle)]
+pub extern "C" fn translate_quote(skb: Skb, error: &Packet, outer: &mut Flow) -> bool {
+    arguments!(error, outer else false);
+    translate(skb, error, outer).is_some()
+}
+
+#[inline(always)]
+fn translate(skb: Skb, error: &Packet, outer: &mut Flow) -> Option<()> {
     let mut quote = Packet { network: error.transport + 8, is_v6: error.is_v6, ..Packet::default() };
     quote.tuple.hook = error.tuple.hook;
-    quote.read(skb)?;
+    read_packet(skb, &mut quote).then_some(())?;
     if matches!(quote.kind, Kind::Error | Kind::Continuation) || quote.tuple.source != error.tuple.destination {
         return None;
     }
@@ -21,7 +29,7 @@ pub fn translate_quote(skb: Skb, error: &Packet, outer: &mut Flow) -> Option<()>
     let (to, flags) = (flow.to.reversed(), flow.flags);
 
     let mut before = transport_sum(skb, &quote);
-    rewrite(skb, &quote, &to)?;
+    rewrite(skb, &quote, &to).then_some(())?;
     let mut after = transport_sum(skb, &quote);
     // An IPv4 header's own checksum makes up for its addresses.
     if quote.is_v6 {

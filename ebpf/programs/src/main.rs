@@ -6,6 +6,7 @@
 //!
 //! A program has 512 bytes of stack for all its frames, and a function that is not inlined can return only an integer.
 //! That is why large values are filled in through `&mut`, and why `#[inline(never)]` marks off the large frames.
+//! [`stage`] says why some functions are exported.
 
 #![no_std]
 #![no_main]
@@ -30,12 +31,13 @@ mod rewrite;
 mod route;
 mod skb;
 mod socket;
+mod stage;
 
 use aya_ebpf::macros::{cgroup_sock, cgroup_sock_addr, classifier};
 use aya_ebpf::programs::{SockAddrContext, SockContext, TcContext};
 
 use crate::layout::{Expiry, Hook};
-use crate::skb::{Skb, Verdict};
+use crate::skb::Verdict;
 use crate::socket::Call;
 
 #[cgroup_sock_addr(connect4)]
@@ -65,18 +67,18 @@ pub fn release(context: SockContext) -> i32 {
 
 #[classifier]
 pub fn ingress(context: TcContext) -> i32 {
-    path::handle(Skb::new(&context), Hook::INGRESS) as i32
+    path::handle(skb::of(&context), Hook::INGRESS) as i32
 }
 
 #[classifier]
 pub fn egress(context: TcContext) -> i32 {
-    path::handle(Skb::new(&context), Hook::EGRESS) as i32
+    path::handle(skb::of(&context), Hook::EGRESS) as i32
 }
 
 /// Attached nowhere. The proxy runs it to end an idle flow, since only a program can lower a counter atomically.
 #[classifier]
 pub fn expire(context: TcContext) -> i32 {
-    if let Some(expiry) = Skb::new(&context).load::<Expiry>(0) {
+    if let Some(expiry) = skb::of(&context).load::<Expiry>(0) {
         flow::expire(&expiry);
     }
     Verdict::Drop as i32

@@ -58,6 +58,7 @@ pub static HELD: Array<Held, HELD_FRAGMENTS> = Array::new();
 pub static SOCKETS: SkStorage<Pair> = SkStorage::new();
 
 /// Looks a value up in place.
+#[allow(clippy::mut_from_ref, reason = "the value lies in the kernel, not in `map`")]
 #[inline(always)]
 pub fn find<K, V>(map: &'static impl MapDef<Key = K, Value = V>, key: &K) -> Option<&'static mut V> {
     // SAFETY: the kernel keeps the memory a value of this map until the program returns. Another processor may write it

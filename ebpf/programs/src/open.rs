@@ -6,8 +6,10 @@ use crate::layout::{Clients, Endpoint, Flow, Hook, Pair, Tuple, UDP};
 use crate::maps::{FLOWS, active_node, client_at, find};
 use crate::route::Route;
 use crate::skb::{LOOPBACK, Skb};
+use crate::stage::arguments;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)]
 pub enum Plan {
     /// None of ours.
     Pass,
@@ -35,7 +37,7 @@ fn arriving(skb: Skb, flow: &mut Flow) -> Plan {
         return Plan::Pass;
     }
     if has_frontend(tuple, Tuple::receiver) {
-        return to_service(flow, remote_client(tuple));
+        return to_service(flow, remote_client(tuple).0);
     }
     // Without an entry, the pod's answer would look like a flow of its own, and be masqueraded.
     let enters_pod_network = || {
@@ -54,7 +56,7 @@ fn leaving(skb: Skb, flow: &mut Flow) -> Plan {
         // From the node itself, or from a link that came up while the proxy was down.
         let client = if skb.is_local() { Clients::NODE } else { remote_client(tuple) };
         flow.flags = Flow::REROUTED;
-        return match to_service(flow, client) {
+        return match to_service(flow, client.0) {
             Plan::Translate if !take_node_address(skb, &mut flow.to) => Plan::Drop,
             plan => plan,
         };
@@ -93,7 +95,10 @@ fn is_pod_egress(tuple: &Tuple) -> bool {
 }
 
 #[inline(never)]
-fn to_service(flow: &mut Flow, client: Clients) -> Plan {
+#[unsafe(no_mangle)]
+extern "C" fn to_service(flow: &mut Flow, client: u32) -> Plan {
+    arguments!(flow else Plan::Drop);
+    let client = Clients(client);
     let tuple = &mut flow.to;
     let mut pair = Pair { frontend: tuple.receiver(), backend: Endpoint::default() };
     match balance::choose(&Request { source: tuple.source, client, hash: hash(tuple) }, &mut pair) {

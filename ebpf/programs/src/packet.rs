@@ -2,6 +2,7 @@
 
 use crate::layout::{Address, Phase, SCTP, TCP, Tuple, UDP};
 use crate::skb::Skb;
+use crate::stage::arguments;
 
 pub const ICMP: u16 = 1;
 pub const ICMP6: u16 = 58;
@@ -43,10 +44,17 @@ pub struct Packet {
     pub opens: bool,
 }
 
+/// Fills in the rest from `network` and `is_v6`. Fails for a packet that is never translated.
+#[inline(never)]
+#[unsafe(no_mangle)]
+pub extern "C" fn read_packet(skb: Skb, packet: &mut Packet) -> bool {
+    arguments!(packet else false);
+    packet.read(skb).is_some()
+}
+
 impl Packet {
-    /// Fills in the rest from `network` and `is_v6`. Fails for a packet that is never translated.
-    #[inline(never)]
-    pub fn read(&mut self, skb: Skb) -> Option<()> {
+    #[inline(always)]
+    fn read(&mut self, skb: Skb) -> Option<()> {
         if self.is_v6 {
             self.read_v6(skb)?
         } else {

@@ -1,13 +1,16 @@
 //! The way of one packet through one hook.
 
+use crate::flow::{enter_flow, follow_flow};
+use crate::fragment::{follow_fragment, lead_fragments};
+use crate::icmp::translate_quote;
 use crate::layout::{Flow, Hook};
 use crate::maps::{BARE_LINKS, find};
 use crate::open::{self, Plan};
-use crate::packet::{Kind, Packet};
+use crate::packet::{Kind, Packet, read_packet};
+use crate::refuse::refuse;
 use crate::rewrite::{rewrite, rewrite_crc};
 use crate::route::Route;
 use crate::skb::{ETHERNET_HEADER, Skb, Verdict};
-use crate::{flow, fragment, icmp, refuse};
 
 const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
@@ -22,13 +25,13 @@ pub fn handle(skb: Skb, hook: Hook) -> Verdict {
     let network = if find(&BARE_LINKS, &skb.link()).is_some() { 0 } else { ETHERNET_HEADER };
     let mut packet = Packet { network, is_v6: ether_type == IPV6, ..Packet::default() };
     packet.tuple.hook = hook;
-    if packet.read(skb).is_none() {
+    if !read_packet(skb, &mut packet) {
         return Verdict::Next;
     }
 
     let mut flow = Flow { to: packet.tuple, ..Flow::default() };
     let plan = decide(skb, &packet, &mut flow, hook);
-    if packet.is_fragment && packet.kind != Kind::Continuation && fragment::lead(skb, &packet, &mut flow) {
+    if packet.is_fragment && packet.kind != Kind::Continuation && lead_fragments(skb, &packet, &mut flow) {
         return Verdict::Drop;
     }
     let mut route = Route::default();
@@ -40,16 +43,16 @@ pub fn handle(skb: Skb, hook: Hook) -> Verdict {
         _ if route.exceeded_mtu == 0 => return carry(skb, &packet, &flow, &route),
         _ => {}
     }
-    refuse::answer(skb, &packet, route.exceeded_mtu)
+    refuse(skb, &packet, route.exceeded_mtu)
 }
 
 /// Finds the packet's translation, or makes one.
 #[inline(always)]
 fn decide(skb: Skb, packet: &Packet, flow: &mut Flow, hook: Hook) -> Plan {
     let known = match packet.kind {
-        Kind::Continuation => fragment::follow(skb, packet, flow),
-        Kind::Error => icmp::translate_quote(skb, packet, flow).is_some(),
-        Kind::Ports | Kind::Echo | Kind::Portless => flow::follow(packet, flow),
+        Kind::Continuation => follow_fragment(skb, packet, flow),
+        Kind::Error => translate_quote(skb, packet, flow),
+        Kind::Ports | Kind::Echo | Kind::Portless => follow_flow(packet, flow),
     };
     if known {
         return Plan::Translate;
@@ -60,7 +63,7 @@ fn decide(skb: Skb, packet: &Packet, flow: &mut Flow, hook: Hook) -> Plan {
     *flow = Flow { to: packet.tuple, ..Flow::default() };
     match open::plan(skb, flow, hook) {
         plan @ (Plan::Pass | Plan::Refuse | Plan::Drop) => plan,
-        plan if flow::enter(skb, packet, flow, plan != Plan::Masquerade) => plan,
+        plan if enter_flow(skb, packet, flow, plan != Plan::Masquerade) => plan,
         // A full table is no reason to drop what is not ours.
         Plan::Watch => Plan::Pass,
         _ => Plan::Drop,
@@ -69,9 +72,7 @@ fn decide(skb: Skb, packet: &Packet, flow: &mut Flow, hook: Hook) -> Plan {
 
 #[inline(always)]
 fn carry(skb: Skb, packet: &Packet, flow: &Flow, route: &Route) -> Verdict {
-    if flow.to != packet.tuple
-        && rewrite(skb, packet, &flow.to).and_then(|()| rewrite_crc(skb, packet, &flow.to)).is_none()
-    {
+    if flow.to != packet.tuple && !(rewrite(skb, packet, &flow.to) && rewrite_crc(skb, packet, &flow.to).is_some()) {
         return Verdict::Drop;
     }
     if flow.has(Flow::REROUTED) { route.send(skb, packet) } else { Verdict::Next }

@@ -5,6 +5,7 @@ use crate::layout::TCP;
 use crate::packet::{ICMP, ICMP6, Kind, Packet};
 use crate::route::Route;
 use crate::skb::{Skb, Verdict};
+use crate::stage::arguments;
 
 /// The start of the refused packet, enough for any transport header that its sender needs.
 type Quote = [u64; 12];
@@ -13,7 +14,9 @@ const HOP_LIMIT: u32 = 64;
 
 /// Says that the port is closed or, given an `mtu`, that the packet is too large.
 #[inline(never)]
-pub fn answer(skb: Skb, packet: &Packet, mtu: u32) -> Verdict {
+#[unsafe(no_mangle)]
+pub extern "C" fn refuse(skb: Skb, packet: &Packet, mtu: u32) -> Verdict {
+    arguments!(packet else Verdict::Drop);
     if matches!(packet.kind, Kind::Error | Kind::Continuation) || !packet.tuple.source.is_unicast() {
         return Verdict::Drop;
     }

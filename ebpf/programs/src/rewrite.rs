@@ -6,9 +6,17 @@ use crate::checksum::{Sum, crc_change};
 use crate::layout::{SCTP, TCP, Tuple, UDP};
 use crate::packet::{ICMP, ICMP6, Kind, Packet};
 use crate::skb::Skb;
+use crate::stage::arguments;
 
 #[inline(never)]
-pub fn rewrite(skb: Skb, packet: &Packet, to: &Tuple) -> Option<()> {
+#[unsafe(no_mangle)]
+pub extern "C" fn rewrite(skb: Skb, packet: &Packet, to: &Tuple) -> bool {
+    arguments!(packet, to else false);
+    rewrite_headers(skb, packet, to).is_some()
+}
+
+#[inline(always)]
+fn rewrite_headers(skb: Skb, packet: &Packet, to: &Tuple) -> Option<()> {
     let from = &packet.tuple;
     let sum = |tuple: &Tuple| Sum::default().plus_address(&tuple.source).plus_address(&tuple.destination);
     let moved = sum(to).minus(sum(from));

@@ -1,8 +1,9 @@
 //! A packet in the kernel's hands. The kernel checks the bounds of every access made here.
 
+use core::cell::UnsafeCell;
 use core::mem::MaybeUninit;
 
-use aya_ebpf::bindings::{__sk_buff, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM};
+use aya_ebpf::bindings::{self, BPF_F_INGRESS, BPF_F_RECOMPUTE_CSUM};
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::programs::TcContext;
 
@@ -46,45 +47,50 @@ unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 macro_rules! field {
     ($skb:expr, $name:ident) => {
         // SAFETY: the context is valid while the program runs.
-        unsafe { (&raw const (*$skb.0).$name).read_volatile() }
+        unsafe { (&raw const (*$skb.raw()).$name).read_volatile() }
     };
 }
 
-#[derive(Clone, Copy)]
-pub struct Skb(*mut __sk_buff);
+/// The verifier knows a function's packet argument by this name.
+#[allow(non_camel_case_types)]
+#[repr(transparent)]
+pub struct __sk_buff(UnsafeCell<bindings::__sk_buff>);
 
-impl Skb {
-    pub fn new(context: &TcContext) -> Self {
-        Self(context.skb.skb)
+pub type Skb = &'static __sk_buff;
+
+pub fn of(context: &TcContext) -> Skb {
+    // SAFETY: the context is valid while the program runs, and is only reached through the cell.
+    unsafe { &*context.skb.skb.cast() }
+}
+
+impl __sk_buff {
+    pub fn raw(&self) -> *mut bindings::__sk_buff {
+        self.0.get()
     }
 
-    pub fn raw(self) -> *mut __sk_buff {
-        self.0
-    }
-
-    pub fn len(self) -> u32 {
+    pub fn len(&self) -> u32 {
         field!(self, len)
     }
 
-    pub fn link(self) -> u32 {
+    pub fn link(&self) -> u32 {
         field!(self, ifindex)
     }
 
-    pub fn ether_type(self) -> u16 {
+    pub fn ether_type(&self) -> u16 {
         u16::from_be(field!(self, protocol) as u16)
     }
 
-    pub fn has_vlan_tag(self) -> bool {
+    pub fn has_vlan_tag(&self) -> bool {
         field!(self, vlan_present) != 0
     }
 
     /// Whether a process of the node sent it.
-    pub fn is_local(self) -> bool {
+    pub fn is_local(&self) -> bool {
         field!(self, ingress_ifindex) == 0
     }
 
     /// Whether a program has translated it already. Only the first hook to ask is told so.
-    pub fn take_translated(self) -> bool {
+    pub fn take_translated(&self) -> bool {
         let translated = field!(self, tc_index) == TRANSLATED;
         if translated {
             self.set_index(0);
@@ -92,87 +98,89 @@ impl Skb {
         translated
     }
 
-    fn set_index(self, index: u32) {
+    fn set_index(&self, index: u32) {
         // SAFETY: the context is valid while the program runs.
-        unsafe { (&raw mut (*self.0).tc_index).write_volatile(index) }
+        unsafe { (&raw mut (*self.raw()).tc_index).write_volatile(index) }
     }
 
     #[inline(always)]
-    pub fn load<T: Plain>(self, at: u32) -> Option<T> {
+    pub fn load<T: Plain>(&self, at: u32) -> Option<T> {
         let mut value = MaybeUninit::<T>::uninit();
         // SAFETY: on success the helper has filled the whole value, and any bytes are a `T`.
         unsafe {
             let failed =
-                helpers::bpf_skb_load_bytes(self.0.cast(), at, value.as_mut_ptr().cast(), size_of::<T>() as u32);
+                helpers::bpf_skb_load_bytes(self.raw().cast(), at, value.as_mut_ptr().cast(), size_of::<T>() as u32);
             (failed == 0).then(|| value.assume_init())
         }
     }
 
     /// Fills the first `len` bytes of `buffer`.
     #[inline(always)]
-    pub fn load_part<T: Plain>(self, at: u32, buffer: &mut T, len: u32) -> Option<()> {
+    pub fn load_part<T: Plain>(&self, at: u32, buffer: &mut T, len: u32) -> Option<()> {
         let len = within::<T>(len)?;
         // SAFETY: `len` bytes fit, and any bytes are a `T`.
-        ok(unsafe { helpers::bpf_skb_load_bytes(self.0.cast(), at, (&raw mut *buffer).cast(), len) })
+        ok(unsafe { helpers::bpf_skb_load_bytes(self.raw().cast(), at, (&raw mut *buffer).cast(), len) })
     }
 
     /// Writes bytes whose change a checksum in the packet makes up for.
     #[inline(always)]
-    pub fn store_balanced<T: Plain>(self, at: u32, value: &T) -> Option<()> {
+    pub fn store_balanced<T: Plain>(&self, at: u32, value: &T) -> Option<()> {
         // SAFETY: the helper reads one `T`.
-        ok(unsafe { helpers::bpf_skb_store_bytes(self.0, at, (&raw const *value).cast(), size_of::<T>() as u32, 0) })
+        ok(unsafe {
+            helpers::bpf_skb_store_bytes(self.raw(), at, (&raw const *value).cast(), size_of::<T>() as u32, 0)
+        })
     }
 
     /// Writes bytes, and corrects the sum that the network card may have taken over the whole packet.
     #[inline(always)]
-    pub fn store<T: Plain>(self, at: u32, value: &T) -> Option<()> {
+    pub fn store<T: Plain>(&self, at: u32, value: &T) -> Option<()> {
         self.store_unchecked(at, value, size_of::<T>() as u32)
     }
 
     #[inline(always)]
-    pub fn store_part<T: Plain>(self, at: u32, value: &T, len: u32) -> Option<()> {
+    pub fn store_part<T: Plain>(&self, at: u32, value: &T, len: u32) -> Option<()> {
         self.store_unchecked(at, value, within::<T>(len)?)
     }
 
     #[inline(always)]
-    fn store_unchecked<T: Plain>(self, at: u32, value: &T, len: u32) -> Option<()> {
+    fn store_unchecked<T: Plain>(&self, at: u32, value: &T, len: u32) -> Option<()> {
         let flags = BPF_F_RECOMPUTE_CSUM.into();
         // SAFETY: both callers keep `len` within a `T`.
-        ok(unsafe { helpers::bpf_skb_store_bytes(self.0, at, (&raw const *value).cast(), len, flags) })
+        ok(unsafe { helpers::bpf_skb_store_bytes(self.raw(), at, (&raw const *value).cast(), len, flags) })
     }
 
     #[inline(always)]
-    pub fn adjust_ip_checksum(self, at: u32, change: Sum) -> Option<()> {
+    pub fn adjust_ip_checksum(&self, at: u32, change: Sum) -> Option<()> {
         // SAFETY: the helper takes only numbers.
-        ok(unsafe { helpers::bpf_l3_csum_replace(self.0, at, 0, change.folded().into(), 0) })
+        ok(unsafe { helpers::bpf_l3_csum_replace(self.raw(), at, 0, change.folded().into(), 0) })
     }
 
     /// Also right for a checksum that the network card has yet to finish.
     #[inline(always)]
-    pub fn adjust_transport_checksum(self, at: u32, change: Sum, flags: u32) -> Option<()> {
+    pub fn adjust_transport_checksum(&self, at: u32, change: Sum, flags: u32) -> Option<()> {
         // SAFETY: the helper takes only numbers.
-        ok(unsafe { helpers::bpf_l4_csum_replace(self.0, at, 0, change.folded().into(), flags.into()) })
+        ok(unsafe { helpers::bpf_l4_csum_replace(self.raw(), at, 0, change.folded().into(), flags.into()) })
     }
 
-    pub fn resize(self, len: u32) -> Option<()> {
+    pub fn resize(&self, len: u32) -> Option<()> {
         // SAFETY: the helper takes only numbers.
-        ok(unsafe { helpers::bpf_skb_change_tail(self.0, len, 0) })
+        ok(unsafe { helpers::bpf_skb_change_tail(self.raw(), len, 0) })
     }
 
-    pub fn add_link_header(self) -> Option<()> {
+    pub fn add_link_header(&self) -> Option<()> {
         // SAFETY: the helper takes only numbers.
-        ok(unsafe { helpers::bpf_skb_change_head(self.0, ETHERNET_HEADER, 0) })
+        ok(unsafe { helpers::bpf_skb_change_head(self.raw(), ETHERNET_HEADER, 0) })
     }
 
     /// Sends a copy through this link's `hook`.
-    pub fn repeat(self, hook: Hook) {
+    pub fn repeat(&self, hook: Hook) {
         let flags = if hook == Hook::INGRESS { BPF_F_INGRESS.into() } else { 0 };
         // SAFETY: the helper takes only numbers.
-        unsafe { helpers::bpf_clone_redirect(self.0, self.link(), flags) };
+        unsafe { helpers::bpf_clone_redirect(self.raw(), self.link(), flags) };
     }
 
     /// Sends the packet, as it is, to its next hop on `link`.
-    pub fn redirect(self, link: u32) -> Verdict {
+    pub fn redirect(&self, link: u32) -> Verdict {
         self.set_index(TRANSLATED);
         // SAFETY: the helper takes no next hop with a length of zero.
         let verdict = unsafe { helpers::bpf_redirect_neigh(link, core::ptr::null_mut(), 0, 0) };
@@ -181,7 +189,7 @@ impl Skb {
 
     /// Whether a TCP or UDP socket of the node would take a packet like this.
     #[inline(never)]
-    pub fn has_socket_for(self, tuple: &Tuple) -> bool {
+    pub fn has_socket_for(&self, tuple: &Tuple) -> bool {
         const THIS_NAMESPACE: u64 = u64::MAX;
         let ports = u32::from(tuple.source_port) | u32::from(tuple.destination_port) << 16;
         let short = [tuple.source.v4(), tuple.destination.v4(), ports];
@@ -190,9 +198,9 @@ impl Skb {
             // SAFETY: each key is `len` bytes of a `bpf_sock_tuple`, and a socket that was found is released once.
             unsafe {
                 let socket = if tuple.protocol == TCP {
-                    helpers::bpf_skc_lookup_tcp(self.0.cast(), key, len, THIS_NAMESPACE, 0)
+                    helpers::bpf_skc_lookup_tcp(self.raw().cast(), key, len, THIS_NAMESPACE, 0)
                 } else {
-                    helpers::bpf_sk_lookup_udp(self.0.cast(), key, len, THIS_NAMESPACE, 0)
+                    helpers::bpf_sk_lookup_udp(self.raw().cast(), key, len, THIS_NAMESPACE, 0)
                 };
                 if socket.is_null() {
                     return false;

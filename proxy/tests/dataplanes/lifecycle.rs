@@ -106,7 +106,9 @@ fn a_flush_is_noticed_and_repaired(lab: &mut Lab) {
             .map(|pin| format!("rm -r {}{pin}", lab.ebpf.pin_path.display()))
             .into(),
         Mode::Nftables => vec!["nft flush ruleset".to_owned()],
-        Mode::Iptables | Mode::Ipvs => {
+        Mode::Ipvs if shell("command -v ipvsadm || true").is_empty() => vec!["nft flush ruleset".to_owned()],
+        Mode::Ipvs => vec!["nft flush ruleset".to_owned(), "ipvsadm -C".to_owned()],
+        Mode::Iptables => {
             vec!["iptables -t nat -F".to_owned(), "ip6tables -t nat -F; ip6tables -t nat -X".to_owned()]
         }
     };

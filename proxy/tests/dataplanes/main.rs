@@ -12,6 +12,7 @@ macro_rules! every_mode {
             in_mode!(ebpf, Ebpf, $case);
             in_mode!(iptables, Iptables, $case);
             in_mode!(nftables, Nftables, $case);
+            in_mode!(ipvs, Ipvs, $case);
         })*
     };
 }

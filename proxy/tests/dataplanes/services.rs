@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use ipnet::IpNet;
-use keelson_dataplane::{Client, Family, Frontend, FrontendKey, Masquerade, Mode, Protocol, Target};
+use keelson_dataplane::{Client, Family, Frontend, FrontendKey, Masquerade, Protocol, Target};
 use socket2::{Domain, Socket, Type};
 
 use crate::lab::Host::{self, A, B, Node, Outside};
@@ -210,15 +210,15 @@ fn pod_egress_is_masqueraded_and_answers_are_not(lab: &mut Lab) {
 fn a_loopback_frontend_serves_the_node_alone(lab: &mut Lab) {
     let key = FrontendKey { ip: IpAddr::V4(Ipv4Addr::LOCALHOST), port: 30080, protocol: Protocol::Tcp };
     let keys = [key, FrontendKey { protocol: Protocol::Udp, ..key }];
-    if lab.dataplane.mode() != Mode::Ebpf {
-        // Netfilter cannot send a packet from loopback elsewhere unless the node's owner allows it.
-        network::set("ipv4/conf/all/route_localnet", 1);
-    }
+    network::set("ipv4/conf/all/route_localnet", 0);
     lab.sync(all_to(&keys, &[A]));
     for key in keys {
         assert_eq!(lab.ask(Node, key).host, A);
         assert_eq!(lab.try_ask(Host::Client, key), Err(Failure::Refused));
     }
+    // Netfilter needs this switch for such frontends, and it must not stay on after them.
+    keys.into_iter().for_each(|key| lab.remove(key));
+    assert_eq!(network::shell("cat /proc/sys/net/ipv4/conf/all/route_localnet").trim(), "0");
 }
 
 fn other_ports_of_a_frontend_address_are_untouched(lab: &mut Lab) {

@@ -13,7 +13,7 @@ use keelson_dataplane::{
     Change, Dataplane, Error, Family, Frontend, FrontendKey, Frontends, Mode, Protocol, Settings, Target, diff,
 };
 use keelson_dataplane_ebpf::{Config, Ebpf};
-use keelson_dataplane_netfilter::{Iptables, Nftables};
+use keelson_dataplane_netfilter::{Iptables, Ipvs, Nftables};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 
@@ -52,12 +52,12 @@ pub(crate) fn skip(reason: &str) {
     writeln!(std::io::stderr(), "skipped {}: {reason}", thread::current().name().unwrap_or_default()).unwrap();
 }
 
-fn dataplane(mode: Mode, ebpf: &Config) -> Option<Box<dyn Dataplane>> {
+fn dataplane(mode: Mode, ebpf: &Config) -> Box<dyn Dataplane> {
     match mode {
-        Mode::Ebpf => Some(Box::new(Ebpf::new(ebpf.clone()))),
-        Mode::Iptables => Some(Box::new(Iptables::default())),
-        Mode::Nftables => Some(Box::new(Nftables::default())),
-        Mode::Ipvs => None,
+        Mode::Ebpf => Box::new(Ebpf::new(ebpf.clone())),
+        Mode::Iptables => Box::new(Iptables::default()),
+        Mode::Nftables => Box::new(Nftables::default()),
+        Mode::Ipvs => Box::new(Ipvs::default()),
     }
 }
 
@@ -137,7 +137,7 @@ impl Lab {
 }
 
 fn available(mode: Mode, ebpf: &Config) -> Result<Box<dyn Dataplane>, String> {
-    let mut dataplane = dataplane(mode, ebpf).ok_or(format!("there is no {mode} dataplane"))?;
+    let mut dataplane = dataplane(mode, ebpf);
     match dataplane.probe() {
         Err(error @ Error::Unavailable { .. }) => return Err(error.to_string()),
         result => result.unwrap(),
