@@ -8,6 +8,7 @@ use std::ops::Deref;
 
 use ipnet::IpNet;
 use itertools::Itertools;
+use keelson_conventions::Quantity;
 use keelson_conventions::names::{self, Check};
 use serde_json::Value;
 
@@ -70,6 +71,16 @@ impl<'v> Field<'v, '_> {
             subscript: Subscript::Index(index),
             ..list
         })
+    }
+
+    /// The items of a list whose errors upstream reports without an index.
+    pub(crate) fn each_unnumbered<'p>(&'p self, path: &'p str) -> impl Iterator<Item = Field<'v, 'p>> {
+        self.each(path).map(|item| Field { subscript: Subscript::None, ..item })
+    }
+
+    /// The field at `path`, under the other name that upstream reports it by.
+    pub(crate) fn aliased<'p>(&'p self, path: &'p str, name: &'p str) -> Field<'v, 'p> {
+        Field { name, ..self.field(path) }
     }
 
     /// The value under one key of this map.
@@ -224,13 +235,20 @@ impl<'v> Field<'v, '_> {
 
     pub(crate) fn immutable(&self) {
         if self.is_changed() {
-            self.invalid_as(self.value.clone(), "field is immutable");
+            let shown = if self.before().is_string() { self.quoted() } else { Some(self.value.clone()) };
+            self.report(ErrorKind::Invalid, shown, &"field is immutable");
         }
     }
 
     pub(crate) fn at_least(&self, least: i64) {
         if self.as_i64().is_some_and(|number| number < least) {
             self.invalid(format_args!("must be greater than or equal to {least}"));
+        }
+    }
+
+    pub(crate) fn positive(&self) {
+        if self.quantity("").is_some_and(|amount| amount <= Quantity::ZERO) {
+            self.invalid("must be greater than 0");
         }
     }
 
@@ -266,6 +284,12 @@ impl<'v> Field<'v, '_> {
         }
     }
 
+    /// Reports each item of this list whose text at `path` an earlier item has too.
+    pub(crate) fn unique_by(&self, path: &str) {
+        let mut seen = HashSet::new();
+        self.each("").for_each(|item| item.field(path).unique(&mut seen));
+    }
+
     /// A port's number, which may not be absent.
     pub(crate) fn port(&self) {
         self.showing(&self.int("").into()).between(1, 65535);
@@ -293,6 +317,14 @@ impl<'v> Field<'v, '_> {
             self.invalid("must be a valid CIDR value, (e.g. 10.9.8.0/24 or 2001:db8::/64)");
         }
         cidr
+    }
+
+    pub(crate) fn one_range_for_each_family(&self) {
+        let families: Vec<_> =
+            self.each("").filter_map(|range| range.cidr()).map(|range| range.addr().is_ipv4()).collect();
+        if !families.iter().all_unique() {
+            self.invalid("may specify no more than one CIDR for each IP family");
+        }
     }
 
     /// A count or a percentage, and the number in it.

@@ -23,7 +23,7 @@ mod rules;
 mod subresource;
 mod table;
 #[cfg(test)]
-mod testing;
+mod tests;
 
 pub use access::{Access, Cluster, Denied, User};
 pub use catalog::{builtin, find};

@@ -2,10 +2,12 @@
 
 use std::collections::HashSet;
 
+use itertools::Itertools;
 use keelson_conventions::names::{self, Check};
+use serde_json::Value;
 
 use crate::check::Field;
-use crate::json::Json;
+use crate::json::{Json, JsonMut};
 
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 const STANDARD_FINALIZERS: [&str; 3] = ["kubernetes", "orphan", "foregroundDeletion"];
@@ -43,8 +45,9 @@ fn validate_identity(metadata: &Field, name_shape: Check, namespaced: bool) {
 
 fn validate_change(metadata: &Field) {
     if metadata.before().has("deletionTimestamp") {
+        let before: HashSet<_> = metadata.before().texts("finalizers").into_iter().collect();
         let mut added = metadata.texts("finalizers");
-        added.retain(|finalizer| !metadata.before().lists("finalizers", finalizer));
+        added.retain(|finalizer| !before.contains(finalizer));
         if !added.is_empty() {
             let added = format!("{added:?}").replace('[', "[]string{").replace(']', "}");
             metadata.field("finalizers").forbidden(format_args!(
@@ -67,10 +70,12 @@ pub(crate) fn qualified_finalizer(finalizer: &Field) {
 fn owners(references: &Field) {
     let mut controller = None;
     for owner in references.items("") {
-        for (name, noun) in [("apiVersion", "version"), ("kind", "kind"), ("name", "name"), ("uid", "uid")] {
-            if owner.lacks(name) {
-                references.field(name).invalid(format_args!("{noun} must not be empty"));
-            }
+        let version = owner.text("apiVersion");
+        if !matches!(version.split('/').collect::<Vec<_>>()[..], [version] | [_, version] if !version.is_empty()) {
+            references.field("apiVersion").invalid_as(version, "version must not be empty");
+        }
+        for name in ["kind", "name", "uid"].iter().filter(|name| owner.lacks(name)) {
+            references.field(name).invalid("must not be empty");
         }
         if (owner.text("apiVersion"), owner.text("kind")) == ("v1", "Event") {
             references.invalid_as(owner.clone(), "/v1, Kind=Event is disallowed from being an owner");
@@ -142,5 +147,14 @@ pub(crate) fn conditions(status: &Field) {
         condition.field("status").require_one_of(&["False", "True", "Unknown"]);
         condition.require_all(&["lastTransitionTime", "reason"]);
         condition.non_negative(&["observedGeneration"]);
+    }
+}
+
+/// A patch that is applied twice can repeat an owner, which is no reason to refuse it.
+pub(crate) fn drop_repeated_owners(object: &mut Value) {
+    if let Some(Value::Array(owners)) = object.at_mut("metadata.ownerReferences")
+        && owners.len() > 1
+    {
+        *owners = owners.drain(..).unique().collect();
     }
 }

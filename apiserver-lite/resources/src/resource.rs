@@ -163,6 +163,7 @@ impl Resource {
 
     /// Sets what the server, not the creator, decides. The name, namespace and uid must be there already.
     pub fn prepare_create(&self, object: &mut Value, user: &User, now: Timestamp) {
+        metadata::drop_repeated_owners(object);
         object.remove("metadata.deletionTimestamp");
         object.remove("metadata.deletionGracePeriodSeconds");
         if self.rules.generation != Generation::Absent {
@@ -178,6 +179,7 @@ impl Resource {
     /// Takes from `old` whatever an update through `part` may not change, and counts the generation.
     pub fn prepare_update(&self, object: &mut Value, old: &Value, part: Option<Subresource>, now: Timestamp) {
         let part = part.filter(|part| *part != Subresource::Scale);
+        metadata::drop_repeated_owners(object);
         keep_server_metadata(object, old);
         match part {
             Some(Subresource::Status) if self.custom => keep_all_but(object, old, &["status"]),

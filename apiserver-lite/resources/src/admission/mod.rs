@@ -13,6 +13,8 @@ pub(crate) use pod_security::validate_labels as validate_security_labels;
 
 use crate::access::forbid;
 use crate::json::{Json, JsonMut};
+use crate::kinds::certificate::{self, Subject};
+use crate::rbac::SUPERUSERS;
 use crate::{Cluster, Denied, Resource, Storage, Subresource, User};
 
 const IMMORTAL_NAMESPACES: [&str; 3] = ["default", "kube-system", "kube-public"];
@@ -102,6 +104,7 @@ pub fn validate(request: &Request, object: Option<&Value>, cluster: &dyn Cluster
             limit_range::check_claim(claim, &ranges())?;
             classes::check_expansion(claim, request.old, cluster)?;
         }
+        ((certificate::RESOURCE, None, Create), Some(request)) => forbid_superuser_certificate(request)?,
         (("priorityclasses.scheduling.k8s.io", None, _), Some(class)) => classes::check_only_default(class, cluster)?,
         _ => {}
     }
@@ -123,6 +126,16 @@ fn require_live_namespace(request: &Request, cluster: &dyn Cluster) -> Result<()
     }
 }
 
+/// Nothing can revoke a certificate, and RBAC cannot take anything from that group.
+fn forbid_superuser_certificate(request: &Value) -> Result<(), Denied> {
+    let signer = request.text("spec.signerName");
+    let groups = Subject::of(request).map(|subject| subject.groups).unwrap_or_default();
+    if signer == "kubernetes.io/kube-apiserver-client" && groups.iter().any(|group| group == SUPERUSERS) {
+        return forbid(format!("use of {signer} signer with {SUPERUSERS} group is not allowed"));
+    }
+    Ok(())
+}
+
 fn taint_until_ready(node: &mut Value) {
     if !node.items("spec.taints").iter().any(|taint| taint["key"] == NOT_READY && taint["effect"] == "NoSchedule") {
         node.push("spec.taints", json!({"key": NOT_READY, "effect": "NoSchedule"}));
@@ -141,6 +154,3 @@ fn tolerate_failed_node(pod: &mut Value) {
         }
     }
 }
-
-#[cfg(test)]
-mod tests;

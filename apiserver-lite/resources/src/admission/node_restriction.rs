@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::{Operation, Request};
 use crate::access::forbid;
 use crate::json::{Json, NULL};
+use crate::kinds::certificate::{self, Subject};
 use crate::kinds::pod::{is_mirror, references};
 use crate::{Cluster, Denied, Subresource};
 
@@ -67,7 +68,7 @@ pub(super) fn validate(request: &Request, object: Option<&Value>, cluster: &dyn 
             require(pod.text("spec.nodeName") == node, "requested token bound to a pod scheduled on a different node")?;
             let audiences = object.texts("spec.audiences");
             require(
-                audiences.iter().all(|audience| may_ask_for(audience, &pod)),
+                audiences.iter().all(|audience| may_ask_for(audience, &pod, cluster)),
                 "requested an audience that the pod does not",
             )
         }
@@ -75,6 +76,10 @@ pub(super) fn validate(request: &Request, object: Option<&Value>, cluster: &dyn 
             request.namespace == "kube-node-lease" && name == node,
             "can only access node lease with the same name as the requesting node",
         ),
+        (certificate::RESOURCE, None, Create) if object.text("spec.signerName").contains("kubelet") => {
+            let is_own = Subject::of(object).is_some_and(|subject| subject.names == [request.user.name.as_str()]);
+            require(is_own, "can only request a certificate with its own name as the CN")
+        }
         ("csinodes.storage.k8s.io", ..) => require(name == node, "can only access CSINode with the same name"),
         ("persistentvolumeclaims", part, _) => {
             let kept = [
@@ -106,16 +111,18 @@ fn mirror_fault(pod: &Value, node: &str) -> Option<&'static str> {
     faults.into_iter().find_map(|(found, fault)| found.then_some(fault))
 }
 
-/// The API server's own audience is open to every pod, and a CSI driver names its audiences outside the pod.
-fn may_ask_for(audience: &str, pod: &Value) -> bool {
+/// A pod names its audiences in its projected volumes; a CSI driver names its own for the pods that it serves.
+fn may_ask_for(audience: &str, pod: &Value, cluster: &dyn Cluster) -> bool {
     let volumes = pod.items("spec.volumes");
     let mut sources = volumes.iter().flat_map(|volume| volume.items("projected.sources"));
+    let serves = |driver: &Value| {
+        driver.items("spec.tokenRequests").iter().any(|request| request["audience"] == audience)
+            && (volumes.iter().any(|volume| volume.text("csi.driver") == driver.name())
+                || !references::claims(pod).is_empty())
+    };
     audience.is_empty()
-        || audience.starts_with("https://kubernetes.default.svc")
         || sources.any(|source| source.text("serviceAccountToken.audience") == audience)
-        || volumes
-            .iter()
-            .any(|volume| ["csi", "persistentVolumeClaim", "ephemeral"].iter().any(|kind| volume.has(kind)))
+        || cluster.list("csidrivers.storage.k8s.io", "").iter().any(|driver| serves(driver))
 }
 
 fn changed_keys<'a>(object: &'a Value, old: &'a Value, path: &str) -> Vec<&'a str> {

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use serde_json::Value;
 
 use crate::json::Json;
-use crate::kinds::pod::containers;
+use crate::kinds::pod::{APP_ARMOR_ANNOTATION, containers};
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(super) enum Level {
@@ -176,9 +176,10 @@ impl<'a> Subject<'a> {
 
 fn app_armor(subject: &Subject) -> Vec<String> {
     let mut faults = subject.must_be_among("appArmorProfile.type", &["RuntimeDefault", "Localhost"]);
+    faults.iter_mut().for_each(|fault| *fault = fault.replace("securityContext.appArmorProfile.", "AppArmor profile "));
     for (key, profile) in subject.pod.entries("metadata.annotations") {
         let allowed = matches!(profile.text(""), "" | "runtime/default") || profile.text("").starts_with("localhost/");
-        if key.starts_with("container.apparmor.security.beta.kubernetes.io/") && !allowed {
+        if key.starts_with(APP_ARMOR_ANNOTATION) && !allowed {
             faults.push(format!("{key}={profile}"));
         }
     }

@@ -118,7 +118,11 @@ pub(crate) static CONTROLLER_REVISION: Rules = Rules {
         }
         revision.field("data").immutable();
     },
-    columns: &[computed("Controller", |row| controller_of(row)).or(NONE), number("Revision", "revision"), AGE],
+    columns: &[
+        computed("Controller", |row| controller_of(row)).or(NONE),
+        number("Revision", "revision").typed("string"),
+        AGE,
+    ],
     ..Rules::PLAIN
 };
 
@@ -238,9 +242,10 @@ fn with_claims(template: &Value, claims: &[Value]) -> Value {
 
 pub(super) fn selects_template(spec: &Field) {
     let labels = spec.field("template.metadata.labels");
-    let selects = spec.selector("selector").map(|selector| selector.matches_with(|key| labels.value[key].as_str()));
-    if !selects.unwrap_or(spec.has("selector")) {
-        labels.invalid_as(labels.value.clone(), "`selector` does not match template `labels`");
+    match spec.selector("selector") {
+        Some(selector) if selector.matches_with(|key| labels.value[key].as_str()) => {}
+        None if spec.has("selector") => spec.field("selector").invalid("invalid label selector"),
+        _ => labels.invalid_as(labels.value.clone(), "`selector` does not match template `labels`"),
     }
 }
 

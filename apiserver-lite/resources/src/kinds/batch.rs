@@ -24,7 +24,7 @@ pub(crate) static JOB: Rules = Rules {
     default: default_job,
     create: |job, _, _| generate_selector(job),
     validate: validate_job,
-    validate_part: |job, _| job.non_negative(&["status.active", "status.succeeded", "status.failed", "status.ready"]),
+    validate_part: |job, _| validate_job_status(&job.field("status")),
     warnings: |job| pod::template_warnings(job, "spec.template"),
     selectable: &[Selectable::alias("status.successful", "status.succeeded").or("0")],
     columns: &[
@@ -171,6 +171,21 @@ fn job_change(job: &Field) {
     template.showing(&rest).immutable();
 }
 
+/// What has ended stays ended, whichever controller manages the Job.
+fn validate_job_status(status: &Field) {
+    status.non_negative(&["active", "succeeded", "failed", "ready", "terminating"]);
+    let conditions = status.field("conditions");
+    let holds = |list: &Value, kind: &str| list.items("").iter().any(|it| it["type"] == kind && it["status"] == "True");
+    for kind in
+        ["Complete", "Failed"].iter().filter(|kind| holds(conditions.before(), kind) && !holds(&conditions, kind))
+    {
+        conditions.invalid_as(*kind, format_args!("cannot disable the terminal {kind}=True condition"));
+    }
+    if holds(&conditions, "Complete") && holds(&conditions, "Failed") {
+        conditions.invalid_as("Failed", "cannot set Complete=True and Failed=true conditions");
+    }
+}
+
 fn job_spec(spec: &Field) {
     spec.non_negative(&[
         "parallelism",
@@ -231,7 +246,13 @@ fn indexes(spec: &Field) {
         if rule.is_empty() {
             rule.required("at least one of succeededCount or succeededIndexes must be specified");
         }
-        rule.field("succeededCount").between(0, completions);
+        let count = rule.field("succeededCount");
+        count.at_least(0);
+        if count.int("") > completions {
+            count.invalid(format_args!(
+                "must be less than or equal to {completions} (the number of specified completions)"
+            ));
+        }
         if let Some(listed) = rule.present("succeededIndexes").filter(|list| !are_indexes(list.str(), completions)) {
             listed.invalid("error parsing succeededIndexes: expected increasing indexes and ranges below completions");
         }

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use x509_parser::certification_request::X509CertificationRequest;
 use x509_parser::pem::parse_x509_pem;
-use x509_parser::prelude::FromDer;
+use x509_parser::prelude::{AttributeTypeAndValue, FromDer};
 
 use crate::check::Field;
 use crate::json::{Json, JsonMut, timestamp};
@@ -13,6 +13,7 @@ use crate::rules::{Rules, Selectable, Update};
 use crate::table::{AGE, NONE, Row, computed, duration, text};
 use crate::{Subresource, User};
 
+pub(crate) const RESOURCE: &str = "certificatesigningrequests.certificates.k8s.io";
 const MIN_SECONDS: i64 = 600;
 const VERDICTS: [&str; 2] = ["Approved", "Denied"];
 
@@ -20,7 +21,7 @@ pub(crate) static REQUEST: Rules = Rules {
     name: keelson_conventions::names::path_segment,
     create: record_requester,
     update,
-    validate: |request| spec(&request.field("spec")),
+    validate,
     validate_part: status,
     warnings: |_| vec!["Keelson's controllers sign no certificates: this request needs a signer of your own".into()],
     selectable: &[Selectable::path("spec.signerName")],
@@ -58,15 +59,30 @@ fn update(request: &mut Value, &Update { old, part, now }: &Update) {
     }
 }
 
-fn is_signing_request(base64: &str) -> bool {
-    let bytes = BASE64_STANDARD.decode(base64).unwrap_or_default();
-    parse_x509_pem(&bytes).is_ok_and(|(_, pem)| {
-        pem.label == "CERTIFICATE REQUEST" && X509CertificationRequest::from_der(&pem.contents).is_ok()
-    })
+/// Whom a certificate would identify.
+pub(crate) struct Subject {
+    pub(crate) names: Vec<String>,
+    pub(crate) groups: Vec<String>,
 }
 
-fn spec(spec: &Field) {
-    if !is_signing_request(spec.text("request")) {
+impl Subject {
+    /// `None` if the object holds no readable request.
+    pub(crate) fn of(request: &Value) -> Option<Self> {
+        let bytes = BASE64_STANDARD.decode(request.text("spec.request")).ok()?;
+        let (_, pem) = parse_x509_pem(&bytes).ok().filter(|(_, pem)| pem.label == "CERTIFICATE REQUEST")?;
+        let (_, parsed) = X509CertificationRequest::from_der(&pem.contents).ok()?;
+        let subject = &parsed.certification_request_info.subject;
+        let text = |attribute: &AttributeTypeAndValue| attribute.as_str().ok().map(String::from);
+        Some(Self {
+            names: subject.iter_common_name().map(text).collect::<Option<_>>()?,
+            groups: subject.iter_organization().map(text).collect::<Option<_>>()?,
+        })
+    }
+}
+
+fn validate(request: &Field) {
+    let spec = request.field("spec");
+    if Subject::of(request).is_none() {
         spec.field("request").invalid("PEM block type must be CERTIFICATE REQUEST");
     }
     spec.field("usages").require();

@@ -121,14 +121,14 @@ fn validate(definition: &Field) {
     group(definition);
     spec.field("scope").require_one_of(&["Cluster", "Namespaced"]);
     validate_names(&spec.field("names"));
-    let mut seen = HashSet::new();
+    spec.field("versions").unique_by("name");
     for version in spec.each("versions") {
         version.field("name").shaped(names::dns_1035_label);
-        version.field("name").unique(&mut seen);
+
         validate_version(&version);
     }
     if spec.items("versions").iter().filter(|version| version.flag("storage")).count() != 1 {
-        let names: Vec<_> = seen.into_iter().collect();
+        let names: Vec<_> = spec.items("versions").iter().map(|version| version.text("name")).collect();
         spec.field("versions").invalid_as(names, "must have exactly one version marked as storage version");
     }
     if spec.flag("preserveUnknownFields") {
@@ -192,6 +192,7 @@ fn validate_version(version: &Field) {
         scale.filled("labelSelectorPath").iter().for_each(|path| path_under(path, &[".spec", ".status"]));
     }
     version.field("selectableFields").at_most_items(MAX_SELECTABLE_FIELDS);
+    version.field("selectableFields").unique_by("jsonPath");
     for selectable in version.each("selectableFields") {
         let path = selectable.field("jsonPath");
         let steps = path.str().split('.').skip(1);
@@ -213,7 +214,7 @@ fn path_under(path: &Field, roots: &[&str]) {
 fn stored_versions(definition: &Field) {
     for stored in definition.each("status.storedVersions") {
         if !definition.items("spec.versions").iter().any(|version| version["name"] == stored.str()) {
-            stored.invalid("must appear in spec.versions");
+            stored.invalid("missing from spec.versions; objects may still be stored in this version");
         }
     }
 }

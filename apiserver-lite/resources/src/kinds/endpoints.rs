@@ -1,9 +1,8 @@
 //! Endpoints and EndpointSlices.
 
-use std::collections::HashSet;
 use std::net::IpAddr;
 
-use keelson_conventions::names;
+use keelson_conventions::names::{self, Check};
 use serde_json::Value;
 
 use crate::check::Field;
@@ -23,6 +22,7 @@ pub(crate) static ENDPOINTS: Rules = Rules {
         ports.for_each(|port| port.fill("protocol", "TCP"));
     },
     validate: |endpoints| endpoints.each("subsets").for_each(|each| subset(&each)),
+    warnings: |_| vec!["v1 Endpoints is deprecated in v1.33+; use discovery.k8s.io/v1 EndpointSlice".into()],
     columns: &[computed("Endpoints", host_ports), AGE],
     ..Rules::PLAIN
 };
@@ -111,15 +111,17 @@ fn validate_slice(slice: &Field) {
             }
         }
         host_names(&endpoint);
-        endpoint.field("hints.forZones").at_most_items(MAX_HINTS);
-        endpoint.field("hints.forNodes").at_most_items(MAX_HINTS);
+        for (path, shape) in [("hints.forZones", names::label_value as Check), ("hints.forNodes", names::dns_subdomain)]
+        {
+            let hints = endpoint.field(path);
+            hints.at_most_items(MAX_HINTS);
+            hints.unique_by("name");
+            hints.each("").for_each(|hint| hint.field("name").shaped(shape));
+        }
     }
     slice.field("ports").at_most_items(MAX_PORTS);
-    let mut seen = HashSet::new();
-    for port in slice.each("ports") {
-        port_labels(&port);
-        port.field("name").unique(&mut seen);
-    }
+    slice.field("ports").unique_by("name");
+    slice.each("ports").for_each(|port| port_labels(&port));
 }
 
 fn host_ports(endpoints: &Row) -> String {

@@ -139,7 +139,9 @@ fn reporter(event: &Field, controller: &str, note: &str) {
 
 fn validate_new(event: &Field) {
     if let Some(series) = event.present("series") {
-        series.field("count").showing(&series.int("count").into()).at_least(2);
+        if series.int("count") < 2 {
+            series.field("count").invalid("should be at least 2");
+        }
         series.field("lastObservedTime").require();
     }
     if event.is_update() {

@@ -108,6 +108,7 @@ fn default_limit(limit: &mut Value) {
 
 fn validate_limit(limit: &Field) {
     let kind = limit.text("type");
+    limit.field("type").shaped(names::qualified_name);
     if !["Pod", "Container", "PersistentVolumeClaim"].contains(&kind) && !kind.contains('/') {
         limit.field("type").invalid("must be a standard limit type or fully qualified");
     }
@@ -122,7 +123,8 @@ fn validate_limit(limit: &Field) {
     if kind == "PersistentVolumeClaim" && !limit.has("min.storage") && !limit.has("max.storage") {
         limit.field("limits").required("either minimum or maximum storage value is required, but neither was provided");
     }
-    let ascending = [("min", "min"), ("defaultRequest", "default request"), ("default", "default"), ("max", "max")];
+    let ascending =
+        [("min", "min"), ("defaultRequest", "default request"), ("default", "default limit"), ("max", "max")];
     for [(lower, lower_noun), (upper, upper_noun)] in ascending.into_iter().array_combinations() {
         let ceilings = limit.resources(upper);
         for (name, value) in limit.resources(lower).iter() {
@@ -151,7 +153,7 @@ fn validate_quota(spec: &Field) {
         }
     }
     scopes.immutable();
-    for expression in spec.each("scopeSelector.matchExpressions") {
+    for expression in spec.each_unnumbered("scopeSelector.matchExpressions") {
         let (name, operator) = (expression.field("scopeName"), expression.field("operator"));
         scope(&name, name.str(), &hard);
         if !metadata::set_operator(&expression) {

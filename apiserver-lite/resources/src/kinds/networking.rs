@@ -48,8 +48,7 @@ pub(crate) static POLICY: Rules = Rules {
 pub(crate) static SERVICE_CIDR: Rules = Rules {
     validate: |range| {
         range.field("spec.cidrs").require();
-        range.field("spec.cidrs").at_most_items(2);
-        range.each("spec.cidrs").for_each(|cidr| _ = cidr.cidr());
+        range.field("spec.cidrs").one_range_for_each_family();
     },
     validate_part: |range, _| metadata::conditions(&range.field("status")),
     warnings: |_| vec!["Keelson allocates Service addresses from --service-cluster-ip-range only".into()],
@@ -129,7 +128,8 @@ fn validate_ingress_class(class: &Field) {
     }
     controller.immutable();
     let Some(parameters) = class.present("spec.parameters") else { return };
-    parameters.require_all(&["kind", "name"]);
+    parameters.field("apiGroup").shaped_if_set(names::dns_subdomain);
+    ["kind", "name"].iter().for_each(|path| parameters.field(path).require_shaped(names::path_segment));
     parameters.field("scope").one_of(&["Cluster", "Namespace"]);
     match parameters.text("scope") {
         "Namespace" => parameters.field("namespace").require_shaped(names::dns_label),
@@ -177,7 +177,7 @@ fn peer(peer: &Field) {
     if peer.entries("").len() > 1 {
         peer.forbidden("may not specify both ipBlock and another peer");
     }
-    let Some(range) = block.field("cidr").cidr() else { return };
+    let Some(range) = Some(block.field("cidr")).filter(Field::require).and_then(|cidr| cidr.cidr()) else { return };
     for exception in block.each("except") {
         if exception.cidr().is_some_and(|inner| !range.contains(&inner) || inner.prefix_len() == range.prefix_len()) {
             exception.invalid("must be a strict subset of `cidr`");

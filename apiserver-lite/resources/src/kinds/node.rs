@@ -37,9 +37,7 @@ pub(crate) static NODE: Rules = Rules {
 
 pub(crate) static LEASE: Rules = Rules {
     validate: |lease| {
-        if let Some(seconds) = lease.present("spec.leaseDurationSeconds").filter(|seconds| seconds.int("") <= 0) {
-            seconds.invalid("must be greater than 0");
-        }
+        lease.field("spec.leaseDurationSeconds").positive();
         lease.non_negative(&["spec.leaseTransitions"]);
     },
     columns: &[text("Holder", "spec.holderIdentity"), AGE],
@@ -73,7 +71,7 @@ fn default(node: &mut Value) {
 
 fn validate(node: &Field) {
     let mut seen = HashSet::new();
-    for taint in node.each("spec.taints") {
+    for taint in node.aliased("spec.taints", "metadata.taints").each("") {
         taint.field("key").shaped(names::qualified_name);
         taint.field("value").shaped(names::label_value);
         taint.field("effect").require_one_of(&TAINT_EFFECTS);
@@ -81,16 +79,13 @@ fn validate(node: &Field) {
             taint.duplicate();
         }
     }
-    let ranges: Vec<_> = node.each("spec.podCIDRs").filter_map(|range| range.cidr()).collect();
-    if !ranges.iter().map(|range| range.addr().is_ipv4()).all_unique() {
-        node.field("spec.podCIDRs").invalid("may specify no more than one CIDR for each IP family");
-    }
+    node.field("spec.podCIDRs").one_range_for_each_family();
     for (path, name) in [("spec.podCIDRs", "podCIDR"), ("spec.providerID", "providerID")] {
         if node.field(path).is_changed() && !node.before().lacks(path) {
             node.field(path).forbidden(format_args!(r#"node updates may not change {name} except from "" to valid"#));
         }
     }
-    status(&node.field("status"));
+    amounts(&node.field("status.capacity"));
 }
 
 fn status(status: &Field) {

@@ -1,16 +1,15 @@
 //! The `storage.k8s.io` group.
 
-use std::collections::HashSet;
-
 use itertools::Itertools;
 use keelson_conventions::names;
 use serde_json::{Value, json};
 
+use super::limits::amount;
 use crate::check::Field;
 use crate::json::{Json, JsonMut};
 use crate::metadata;
 use crate::rules::Rules;
-use crate::table::{AGE, NAME, NONE, Row, UNSET, computed, counted, flag, text};
+use crate::table::{AGE, CREATED_AT, NAME, NONE, Row, UNSET, computed, counted, flag, text};
 
 pub(crate) static CLASS: Rules = Rules {
     default: |class| {
@@ -45,6 +44,7 @@ pub(crate) static DRIVER: Rules = Rules {
         let spec = driver.field("spec");
         spec.field("fsGroupPolicy").one_of(&["File", "None", "ReadWriteOnceWithFSType"]);
         spec.each("volumeLifecycleModes").for_each(|mode| mode.one_of(&["Persistent", "Ephemeral"]));
+        spec.field("tokenRequests").unique_by("audience");
         spec.field("attachRequired").immutable();
         spec.field("volumeLifecycleModes").immutable();
     },
@@ -61,15 +61,7 @@ pub(crate) static DRIVER: Rules = Rules {
 };
 
 pub(crate) static CSI_NODE: Rules = Rules {
-    validate: |node| {
-        let mut seen = HashSet::new();
-        for driver in node.each("spec.drivers") {
-            driver.field("name").require_shaped(driver_name);
-            driver.field("name").unique(&mut seen);
-            driver.field("nodeID").require();
-            driver.non_negative(&["allocatable.count"]);
-        }
-    },
+    validate: |node| node_drivers(&node.field("spec.drivers")),
     columns: &[counted("Drivers", |row| row.items("spec.drivers").len().into()), AGE],
     ..Rules::PLAIN
 };
@@ -78,17 +70,21 @@ pub(crate) static CAPACITY: Rules = Rules {
     validate: |capacity| {
         capacity.field("storageClassName").shaped(names::dns_subdomain);
         metadata::label_selector(&capacity.field("nodeTopology"));
+        amount(&capacity.field("capacity"), "storage");
         capacity.field("storageClassName").immutable();
         capacity.field("nodeTopology").immutable();
     },
-    columns: &[text("StorageClassName", "storageClassName"), text("Capacity", "capacity").or(UNSET)],
+    columns: &[CREATED_AT],
     ..Rules::PLAIN
 };
 
 pub(crate) static ATTACHMENT: Rules = Rules {
     complete_status: |status| status.fill("attached", false),
     validate: |attachment| {
-        attachment.require_all(&["spec.attacher", "spec.source", "spec.nodeName"]);
+        attachment.field("spec.attacher").require_shaped(driver_name);
+        attachment.field("spec.source").require();
+        attachment.field("spec.source.persistentVolumeName").shaped_if_set(names::dns_subdomain);
+        attachment.field("spec.nodeName").shaped(names::dns_subdomain);
         attachment.field("spec").immutable();
     },
     columns: &[
@@ -115,6 +111,19 @@ fn default_driver(driver: &mut Value) {
     spec.fill("volumeLifecycleModes", json!(["Persistent"]));
 }
 
+fn node_drivers(drivers: &Field) {
+    drivers.unique_by("name");
+    for driver in drivers.each("") {
+        driver.field("name").require_shaped(driver_name);
+        driver.field("nodeID").require();
+        driver.non_negative(&["allocatable.count"]);
+        let before = drivers.before().items("").iter().find(|old| old["name"] == *driver.at("name"));
+        if before.is_some_and(|old| old["nodeID"] != *driver.at("nodeID")) {
+            drivers.invalid_as(driver.value.clone(), "field is immutable");
+        }
+    }
+}
+
 /// Volumes that exist were made with these values.
 fn frozen(class: &Field, paths: &[&str]) {
     for path in paths.iter().filter(|path| class.field(path).is_changed()) {
@@ -127,9 +136,11 @@ fn validate_class(class: &Field) {
     class.field("reclaimPolicy").one_of(&["Delete", "Retain"]);
     class.field("volumeBindingMode").one_of(&["Immediate", "WaitForFirstConsumer"]);
     for term in class.each("allowedTopologies") {
+        term.field("matchLabelExpressions").unique_by("key");
         for expression in term.each("matchLabelExpressions") {
             expression.field("key").shaped(names::qualified_name);
             expression.field("values").require();
+            expression.field("values").unique_by("");
         }
     }
     frozen(class, &["parameters", "provisioner", "reclaimPolicy"]);

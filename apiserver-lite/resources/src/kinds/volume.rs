@@ -133,7 +133,13 @@ pub(super) fn shared_source(source: &Field, kind: &str) {
     }
 }
 
+/// `dataSourceRef` widened `dataSource`, which alone can name only a claim or a snapshot.
 fn pair_data_sources(claim: &mut Value) {
+    let source = (claim.text("spec.dataSource.apiGroup"), claim.text("spec.dataSource.kind"));
+    let is_known = matches!(source, ("", "PersistentVolumeClaim") | ("snapshot.storage.k8s.io", "VolumeSnapshot"));
+    if !is_known && !claim.has("spec.dataSourceRef") {
+        claim.remove("spec.dataSource");
+    }
     claim.fill("spec.dataSourceRef", claim.at("spec.dataSource").clone());
     if claim.lacks("spec.dataSourceRef.namespace") {
         claim.fill("spec.dataSource", claim.at("spec.dataSourceRef").clone());

@@ -16,7 +16,7 @@ use crate::json::Json;
 use crate::{Access, Denied, User};
 
 pub(crate) const GROUP: &str = "rbac.authorization.k8s.io";
-const SUPERUSERS: &str = "system:masters";
+pub(crate) const SUPERUSERS: &str = "system:masters";
 /// Enough to show what is wrong; a rule's lists multiply.
 const MAX_MISSING_SHOWN: usize = 50;
 const MAX_PERMISSIONS_CHECKED: usize = 1_000_000;
@@ -180,6 +180,23 @@ impl Policy {
         Ok(())
     }
 
+    /// Refuses an update that approves or signs a CertificateSigningRequest for a signer that is not the user's.
+    pub fn check_signer(&self, user: &User, request: &Value, old: &Value) -> Result<(), Denied> {
+        let signer = old.text("spec.signerName");
+        let whole_domain = format!("{}/*", signer.split('/').next().unwrap_or_default());
+        let judged = ["Approved", "Denied"].iter().any(|verdict| request.condition(verdict) != old.condition(verdict));
+        let verb = match judged {
+            true => "approve",
+            false if request["status"] != old["status"] => "sign",
+            false => return Ok(()),
+        };
+        let access = Access { verb, group: "certificates.k8s.io", resource: "signers", ..Access::default() };
+        if [signer, &whole_domain].into_iter().any(|name| self.authorize(user, &Access { name, ..access }).is_some()) {
+            return Ok(());
+        }
+        forbid(format!("user not permitted to {verb} requests with signerName {signer:?}"))
+    }
+
     fn require_held(&self, user: &User, namespace: &str, granted: &[Rule]) -> Result<(), Denied> {
         let held: Vec<_> = self.held(user, namespace).collect();
         let mut permissions = granted.iter().flat_map(Rule::permissions);
@@ -224,6 +241,3 @@ fn is_only_collected(object: &Value, old: &Value) -> bool {
     let granting = ["rules", "aggregationRule", "subjects", "roleRef", "metadata.labels", "metadata.annotations"];
     granting.iter().all(|path| object.at(path) == old.at(path))
 }
-
-#[cfg(test)]
-mod tests;

@@ -1,6 +1,6 @@
 //! Validation of a pod's containers: ports, environment, probes and hooks.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use keelson_conventions::names;
 use serde_json::Value;
@@ -24,18 +24,19 @@ const ENVIRONMENT_FIELDS: [&str; 9] = [
 
 pub(super) fn validate_all(spec: &Field) {
     spec.field("containers").require();
+    let volumes = spec.items("volumes").iter().map(|volume| (volume.text("name"), volume)).collect();
     let (mut names, mut host_ports) = (HashSet::new(), HashSet::new());
     for container in spec.each("containers") {
-        common(&container, spec);
+        common(&container, spec, &volumes);
         container.field("name").unique(&mut names);
-        container.field("restartPolicy").forbid("may not be set for non-init containers");
+
         hooks_and_probes(&container, spec);
         claim_host_ports(&container, &mut host_ports);
     }
     for container in spec.each("initContainers") {
-        common(&container, spec);
+        common(&container, spec, &volumes);
         container.field("name").unique(&mut names);
-        container.field("restartPolicy").one_of(&["Always"]);
+
         claim_host_ports(&container, &mut HashSet::new());
         if is_sidecar(&container) {
             hooks_and_probes(&container, spec);
@@ -46,23 +47,35 @@ pub(super) fn validate_all(spec: &Field) {
         }
     }
     for container in spec.each("ephemeralContainers") {
-        common(&container, spec);
+        common(&container, spec, &volumes);
         container.field("name").unique(&mut names);
         ephemeral(&container, spec);
     }
 }
 
-fn common(container: &Field, spec: &Value) {
+fn common(container: &Field, spec: &Value, volumes: &HashMap<&str, &Value>) {
     container.field("name").require_shaped(names::dns_label);
     container.field("image").require();
     container.field("terminationMessagePolicy").require_one_of(&["File", "FallbackToLogsOnError"]);
     ports(container, spec.flag("hostNetwork"));
     container.each("env").for_each(|variable| environment_variable(&variable));
-    container.each("envFrom").for_each(|source| environment_source(&source));
-    volumes::mounts(container, spec);
+    container.each("envFrom").for_each(|source| environment_source(&source, &container.field("envFrom")));
+    volumes::mounts(container, volumes);
+    restart_rules(container);
     container.field("imagePullPolicy").require_one_of(&["Always", "IfNotPresent", "Never"]);
     requirements::of_container(container, spec);
     security::of_container(&container.field("securityContext"), spec);
+}
+
+fn restart_rules(container: &Field) {
+    container.field("restartPolicy").one_of(&["Always", "Never", "OnFailure"]);
+    if !container.lacks("restartPolicyRules") && !container.has("restartPolicy") {
+        container.field("restartPolicy").required("must specify restartPolicy when restart rules are used");
+    }
+    for rule in container.each("restartPolicyRules") {
+        rule.field("action").require_one_of(&["Restart"]);
+        rule.field("exitCodes.operator").require_one_of(&["In", "NotIn"]);
+    }
 }
 
 fn ephemeral(container: &Field, spec: &Value) {
@@ -105,7 +118,7 @@ fn ports(container: &Field, on_host: bool) {
 
 fn claim_host_ports(container: &Field, taken: &mut HashSet<String>) {
     for port in container.each("ports").filter(|port| port.int("hostPort") != 0) {
-        let key = format!("{}/{}/{}", port.text("hostIP"), port.text("protocol"), port.int("hostPort"));
+        let key = format!("{}/{}/{}", port.text("protocol"), port.text("hostIP"), port.int("hostPort"));
         if let Some(key) = taken.replace(key) {
             port.field("hostPort").showing(&key.into()).duplicate();
         }
@@ -140,14 +153,14 @@ fn environment_variable(variable: &Field) {
     }
 }
 
-fn environment_source(source: &Field) {
+fn environment_source(source: &Field, list: &Field) {
     source.field("prefix").shaped_if_set(variable_name);
     let references = ["configMapRef", "secretRef"].map(|path| source.present(path));
     references.iter().flatten().for_each(|reference| reference.field("name").require_shaped(names::dns_subdomain));
     match references.iter().flatten().count() {
-        0 => source.invalid_as("", "must specify one of: `configMapRef` or `secretRef`"),
+        0 => list.invalid_as("", "must specify one of: `configMapRef` or `secretRef`"),
         1 => {}
-        _ => source.invalid_as("", "may not have more than one field specified at a time"),
+        _ => list.invalid_as("", "may not have more than one field specified at a time"),
     }
 }
 
@@ -189,9 +202,7 @@ fn hooks_and_probes(container: &Field, spec: &Value) {
             "failureThreshold",
         ]);
         let grace = probe.field("terminationGracePeriodSeconds");
-        if grace.as_i64().is_some_and(|seconds| seconds <= 0) {
-            grace.invalid("must be greater than 0");
-        }
+        grace.positive();
         if path == "readinessProbe" && grace.is_set() {
             grace.invalid("must not be set for readinessProbes");
         } else if path != "readinessProbe" && probe.int("successThreshold") != 1 {

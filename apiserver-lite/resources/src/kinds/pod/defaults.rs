@@ -85,7 +85,9 @@ fn pull_policy(image: &str) -> &'static str {
     let (name, digest) = image.split_once('@').unwrap_or((image, ""));
     let last_part = name.rsplit('/').next().unwrap_or(name);
     let floats = last_part.split_once(':').map_or(digest.is_empty() && !name.is_empty(), |(_, tag)| tag == "latest");
-    if floats { "Always" } else { "IfNotPresent" }
+    let is_readable = !name.starts_with('/')
+        && last_part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_' | b'-' | b':'));
+    if floats && is_readable { "Always" } else { "IfNotPresent" }
 }
 
 fn default_handler(handler: &mut Value) {
@@ -168,7 +170,7 @@ mod tests {
         for image in ["nginx", "nginx:latest", "localhost:5000/nginx", "nginx:latest@sha256:00"] {
             assert_eq!(pull_policy(image), "Always", "{image}");
         }
-        for image in ["nginx:1", "localhost:5000/nginx:1", "nginx@sha256:00", ""] {
+        for image in ["nginx:1", "localhost:5000/nginx:1", "nginx@sha256:00", "", "NGINX"] {
             assert_eq!(pull_policy(image), "IfNotPresent", "{image}");
         }
     }

@@ -4,13 +4,11 @@ use jiff::Timestamp;
 use keelson_conventions::QosClass;
 use serde_json::{Value, json};
 
-use super::{CONTAINER_LISTS, has_ended, resource_outline};
+use super::{APP_ARMOR_ANNOTATION, CONTAINER_LISTS, has_ended, resource_outline};
 use crate::json::{Json, JsonMut};
 use crate::resource::keep_all_but;
 use crate::rules::Update;
 use crate::{Subresource, User};
-
-pub(super) const APP_ARMOR_ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io/";
 
 pub(super) fn create(pod: &mut Value, _: &User, now: Timestamp) {
     let class = QosClass::of(&resource_outline(&pod["spec"]));

@@ -25,6 +25,7 @@ use crate::json::Json;
 use crate::rules::{Rules, Selectable};
 use crate::table::{NONE, computed, label_list};
 
+pub(crate) const APP_ARMOR_ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io/";
 const MIRROR: &str = "kubernetes.io/config.mirror";
 const CONTAINER_LISTS: [&str; 3] = ["initContainers", "containers", "ephemeralContainers"];
 

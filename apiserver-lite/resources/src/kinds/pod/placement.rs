@@ -91,6 +91,7 @@ fn selector_with_keys(holder: &Field) {
             keys.forbid("must not be specified when labelSelector is not set");
         }
         keys.each("").for_each(|key| key.shaped(names::qualified_name));
+        keys.unique_by("");
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use keelson_conventions::{Quantity, names, pod_requests};
+use keelson_conventions::{Quantity, pod_requests};
 use serde_json::Value;
 
 use super::resource_outline;
@@ -22,9 +22,11 @@ pub(super) fn of_container(container: &Field, spec: &Value) {
     }
     let mut seen = HashSet::new();
     for policy in container.each("resizePolicy") {
-        policy.field("resourceName").unique(&mut seen);
-        policy.field("resourceName").require_one_of(&["cpu", "memory"]);
-        policy.field("restartPolicy").require_one_of(&["NotRequired", "RestartContainer"]);
+        policy.aliased("resourceName", "").unique(&mut seen);
+    }
+    for policy in container.each_unnumbered("resizePolicy") {
+        policy.aliased("resourceName", "").require_one_of(&["cpu", "memory"]);
+        policy.aliased("restartPolicy", "").require_one_of(&["NotRequired", "RestartContainer"]);
         if spec["restartPolicy"] == "Never" && policy.text("restartPolicy") != "NotRequired" {
             policy.field("restartPolicy").invalid("must be 'NotRequired' when `restartPolicy` is 'Never'");
         }
@@ -37,6 +39,7 @@ fn requirements(resources: &Field) {
         for (name, _) in list.entries("") {
             list.key(name).text_shaped(name, container_resource_name);
             amount(&list.key(name), name);
+            whole_pages(&list.key(name), name);
         }
     }
     let (limited, requested) = (limits.resources(""), requests.resources(""));
@@ -55,6 +58,14 @@ fn requirements(resources: &Field) {
     let names = || limited.keys().chain(requested.keys());
     if names().any(|name| is_huge_pages(name)) && !names().any(|name| name == "cpu" || name == "memory") {
         resources.forbidden("HugePages require cpu or memory");
+    }
+}
+
+fn whole_pages(amount: &Field, name: &str) {
+    let Some(page) = name.strip_prefix("hugepages-") else { return };
+    let page = page.parse::<Quantity>().unwrap_or_default().value();
+    if page <= 0 || amount.quantity("").unwrap_or_default().value() % page != 0 {
+        amount.invalid(format_args!("{} is not positive integer multiple of {name}", amount.str()));
     }
 }
 
@@ -101,9 +112,10 @@ pub(super) fn field_reference(reference: &Field) {
             "requests.memory",
         ]);
     }
-    reference.field("containerName").shaped_if_set(names::dns_label);
+
     let Some(divisor) = reference.quantity("divisor").filter(|divisor| *divisor != Quantity::ZERO) else { return };
     let (allowed, listed) = match name {
+        "" => return,
         "cpu" => (&["1m", "1"][..], "1m and 1".to_owned()),
         _ => (&SIZE_DIVISORS[..], SIZE_DIVISORS.join(", ")),
     };

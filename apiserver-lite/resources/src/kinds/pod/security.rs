@@ -24,7 +24,8 @@ pub(super) fn of_pod(spec: &Field) {
         forbid_host_sysctl(&sysctl.field("name"), spec);
     }
     if spec.flag("shareProcessNamespace") && spec.flag("hostPID") {
-        spec.field("shareProcessNamespace").invalid("ShareProcessNamespace and HostPID cannot both be enabled");
+        spec.aliased("shareProcessNamespace", "securityContext.shareProcessNamespace")
+            .invalid("ShareProcessNamespace and HostPID cannot both be enabled");
     }
     for shared in ["hostNetwork", "hostPID", "hostIPC"] {
         if *spec.at("hostUsers") == false && spec.flag(shared) {
@@ -79,7 +80,7 @@ fn sysctl_name(name: &str) -> Vec<String> {
         return Vec::new();
     }
     let segment = "[a-z0-9]([-_a-z0-9]*[a-z0-9])?";
-    vec![format!(r"must have at most {MAX_SYSCTL_BYTES} characters and match regex ({segment}[\./])*{segment}")]
+    vec![format!(r"must have at most {MAX_SYSCTL_BYTES} characters and match regex ^({segment}[\./])*{segment}$")]
 }
 
 /// In a namespace shared with the host, a sysctl would change the host.

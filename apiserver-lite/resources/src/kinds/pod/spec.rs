@@ -4,12 +4,16 @@ use std::collections::HashSet;
 
 use keelson_conventions::names;
 
-use super::lifecycle::APP_ARMOR_ANNOTATION;
-use super::{CONTAINER_LISTS, MIRROR, container, containers, placement, requirements, security, update, volumes};
+use super::{
+    APP_ARMOR_ANNOTATION, CONTAINER_LISTS, MIRROR, container, containers, placement, requirements, security, update,
+    volumes,
+};
 use crate::check::Field;
 use crate::json::Json;
 use crate::metadata;
 
+/// The kernel's limit.
+const MAX_HOSTNAME_BYTES: usize = 64;
 /// The limits of a resolver's configuration file.
 const MAX_NAMESERVERS: usize = 3;
 const MAX_SEARCHES: usize = 32;
@@ -25,8 +29,7 @@ pub(super) fn pod(pod: &Field) {
     if pod.is_update() {
         return update::pod(pod);
     }
-    spec.field("ephemeralContainers")
-        .forbid("cannot be set on create; use the ephemeralcontainers updates subresource instead");
+    spec.field("ephemeralContainers").forbid("cannot be set on create");
     if !spec.lacks("schedulingGates") {
         spec.field("nodeName").forbid("cannot be set until all schedulingGates have been cleared");
     }
@@ -49,8 +52,8 @@ pub(super) fn pod_spec(spec: &Field) {
 
 pub(crate) fn template(template: &Field) {
     // Upstream reports a template's labels and annotations without their `metadata`.
-    metadata::labels(&template.field("labels").showing(template.at("metadata.labels")));
-    metadata::annotations(&template.field("annotations").showing(template.at("metadata.annotations")));
+    metadata::labels(&template.aliased("metadata.labels", "labels"));
+    metadata::annotations(&template.aliased("metadata.annotations", "annotations"));
     annotations(template);
     shared(&template.field("spec"));
     template.field("spec.ephemeralContainers").forbid("ephemeral containers not allowed in pod template");
@@ -93,14 +96,16 @@ fn shared(spec: &Field) {
     for path in ["hostname", "subdomain"] {
         spec.field(path).shaped_if_set(names::dns_label);
     }
+    spec.field("hostnameOverride").shaped_if_set(names::dns_subdomain);
+    spec.field("hostnameOverride").at_most_bytes(MAX_HOSTNAME_BYTES);
     spec.field("activeDeadlineSeconds").between(1, i32::MAX.into());
     for alias in spec.each("hostAliases") {
         alias.field("ip").ip();
         alias.each("hostnames").for_each(|name| name.shaped(names::dns_subdomain));
     }
     spec.field("preemptionPolicy").one_of(&["PreemptLowerPriority", "Never"]);
-    if let Some(os) = spec.present("os") {
-        os.field("name").require_one_of(&["linux", "windows"]);
+    if spec.has("os") && spec.field("os.name").require() {
+        spec.aliased("os.name", "os").one_of(&["linux", "windows"]);
     }
 }
 
@@ -121,11 +126,9 @@ fn gates(spec: &Field) {
     }
     let mut seen = HashSet::new();
     for gate in spec.each("schedulingGates") {
-        let name = gate.showing(gate.at("name"));
+        let name = gate.aliased("name", "");
         name.shaped(names::qualified_name);
-        if !seen.insert(gate.value.text("name")) {
-            name.duplicate();
-        }
+        name.unique(&mut seen);
     }
 }
 

@@ -1,11 +1,10 @@
 //! The few ways in which a pod may change once it exists.
 
 use itertools::Itertools;
-use keelson_conventions::QosClass;
+use keelson_conventions::{QosClass, names};
 use serde_json::Value;
 
-use super::lifecycle::APP_ARMOR_ANNOTATION;
-use super::{MIRROR, is_mirror, is_sidecar, resource_outline, spec};
+use super::{APP_ARMOR_ANNOTATION, MIRROR, is_mirror, is_sidecar, resource_outline, spec};
 use crate::Subresource;
 use crate::check::Field;
 use crate::json::{Json, JsonMut};
@@ -119,10 +118,10 @@ pub(super) fn part(pod: &Field, part: Subresource) {
 
 fn status(status: &Field) {
     status.field("qosClass").immutable();
-    status.field("nominatedNodeName").shaped_if_set(keelson_conventions::names::dns_subdomain);
+    status.field("nominatedNodeName").shaped_if_set(names::dns_subdomain);
     status.non_negative(&["observedGeneration"]);
     for condition in status.each("conditions") {
-        condition.field("type").shaped(keelson_conventions::names::qualified_name);
+        condition.field("type").shaped(names::qualified_name);
     }
     for list in ["podIPs", "hostIPs"] {
         let addresses: Vec<_> = status.each(list).filter_map(|entry| entry.showing(entry.at("ip")).ip()).collect();
@@ -163,8 +162,8 @@ fn resize(spec: &Field) {
     if class != QosClass::of(&resource_outline(old)) {
         spec.invalid_as(class.as_str(), "Pod QOS Class may not change as a result of resizing");
     }
-    for container in spec.each("initContainers").filter(|container| container.is_changed() && !is_sidecar(container)) {
-        container.forbidden("resources for non-sidecar init containers are immutable");
+    if spec.each("initContainers").any(|container| container.is_changed() && !is_sidecar(&container)) {
+        spec.forbidden("resources for non-sidecar init containers are immutable");
     }
     for container in LISTS.iter().flat_map(|list| spec.each(list)) {
         for (path, side) in [("resources.requests", "requests"), ("resources.limits", "limits")] {

@@ -1,6 +1,6 @@
 //! Validation of a pod's volumes and of its containers' mounts.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use keelson_conventions::names;
 use serde_json::Value;
@@ -81,7 +81,7 @@ fn projected(volume: &Field) {
             } else if seconds.int("") > MAX_TOKEN_SECONDS {
                 seconds.invalid("may not specify a duration larger than 2^32 seconds");
             }
-            file(&token);
+            file(&volume.showing(token.value));
         }
         for (_, files) in source.value.entries("") {
             if files.items("items").iter().any(|item| !paths.insert(item.text("path"))) {
@@ -100,6 +100,7 @@ fn keyed_files(source: &Field) {
 
 fn downward_files(source: &Field) {
     for item in source.each("items") {
+        let item = source.showing(item.value);
         file(&item);
         match (item.present("fieldRef"), item.present("resourceFieldRef")) {
             (Some(_), Some(_)) => {
@@ -146,12 +147,12 @@ pub(crate) fn no_backsteps(path: &Field) {
     }
 }
 
-pub(super) fn mounts(container: &Field, spec: &Value) {
+pub(super) fn mounts(container: &Field, volumes: &HashMap<&str, &Value>) {
     let mut paths = HashSet::new();
     let mut attach = |entry: &Field, path: &str| {
         let (name, path) = (entry.field("name"), entry.field(path));
         name.require();
-        let volume = spec.items("volumes").iter().find(|volume| volume["name"] == name.str());
+        let volume = volumes.get(name.str()).copied();
         if volume.is_none() {
             name.not_found();
         }
@@ -162,6 +163,8 @@ pub(super) fn mounts(container: &Field, spec: &Value) {
     };
     for mount in container.each("volumeMounts") {
         attach(&mount, "mountPath");
+    }
+    for mount in container.each_unnumbered("volumeMounts") {
         mount_options(&mount, container.flag("securityContext.privileged"));
     }
     for device in container.each("volumeDevices") {
@@ -174,7 +177,6 @@ pub(super) fn mounts(container: &Field, spec: &Value) {
     }
 }
 
-/// Upstream reports most of these without the mount's index, but one with it is the more useful.
 fn mount_options(mount: &Field, privileged: bool) {
     descending_path(&mount.field("subPath"));
     descending_path(&mount.field("subPathExpr"));

@@ -2,10 +2,11 @@
 
 use std::collections::HashSet;
 
+use keelson_conventions::names;
 use serde_json::Value;
 
-use super::CONTAINER_LISTS;
-use super::lifecycle::APP_ARMOR_ANNOTATION;
+use super::{APP_ARMOR_ANNOTATION, CONTAINER_LISTS};
+
 use crate::check::{Field, check};
 use crate::json::Json;
 
@@ -23,6 +24,14 @@ pub(crate) fn about(object: &Value, path: &str) -> Vec<String> {
         let pod = object.field(path);
         deprecations(&pod);
         let spec = pod.field("spec");
+        if path.is_empty()
+            && let Some(fault) = names::dns_label(pod.name()).pop()
+        {
+            pod.field("metadata.name").forbidden(format_args!(
+                "this is used in the Pod's hostname, which can result in surprising behavior; \
+                 a DNS label is recommended: [{fault}]"
+            ));
+        }
         for container in CONTAINER_LISTS.iter().flat_map(|list| spec.each(list)) {
             slips(&container);
         }

@@ -77,6 +77,9 @@ fn inherit(service: &mut Value, old: &Value) {
 }
 
 fn agree_with_cluster(service: &Field, available: &[&str]) {
+    if service.lacks("spec.clusterIP") && !service.lacks(ADDRESSES) {
+        service.field(ADDRESSES).invalid("must be empty when `clusterIP` is not specified");
+    }
     let policy = service.field(POLICY);
     for (path, what) in [(ADDRESSES, "cluster IPs"), (FAMILIES, "IP families")] {
         if policy.str() == "SingleStack" && service.items(path).len() == 2 {

@@ -49,10 +49,8 @@ fn external_name(spec: &Field) {
 fn cluster_ips(spec: &Field) {
     let (list, families) = (spec.field("clusterIPs"), spec.field("ipFamilies"));
     let addresses = list.texts("");
-    match (spec.text("clusterIP"), addresses.first()) {
-        ("", Some(_)) => list.invalid("must be empty when `clusterIP` is not specified"),
-        (own, Some(first)) if own != *first => list.invalid("first value must match `clusterIP`"),
-        _ => {}
+    if addresses.first().is_some_and(|first| *first != spec.text("clusterIP")) {
+        list.invalid("first value must match `clusterIP`");
     }
     let mut seen = HashSet::new();
     for family in families.each("") {
@@ -119,13 +117,14 @@ fn ports(spec: &Field) {
 
 fn load_balancer(spec: &Field) {
     let class = spec.field("loadBalancerClass");
+    let ranges = spec.aliased("loadBalancerSourceRanges", "LoadBalancerSourceRanges");
     if spec.text("type") != "LoadBalancer" {
-        for path in ["loadBalancerSourceRanges", "allocateLoadBalancerNodePorts", "loadBalancerClass"] {
-            spec.field(path).forbid("may only be used when `type` is 'LoadBalancer'");
+        for field in [ranges, spec.field("allocateLoadBalancerNodePorts"), class] {
+            field.forbid("may only be used when `type` is 'LoadBalancer'");
         }
         return;
     }
-    spec.each("loadBalancerSourceRanges").for_each(|range| _ = range.cidr());
+    ranges.each("").for_each(|range| _ = range.cidr());
     class.shaped_if_set(names::qualified_name);
     if spec.before()["type"] == "LoadBalancer" && class.is_changed() {
         class.invalid("may not change once set");

@@ -1,5 +1,7 @@
 //! HorizontalPodAutoscalers. They are stored as `autoscaling/v2`; `v1` shows their CPU target.
 
+mod v1;
+
 use itertools::Itertools;
 use keelson_conventions::names;
 use serde_json::{Value, json};
@@ -19,24 +21,12 @@ const SOURCES: [(&str, &str); 5] = [
     ("Pods", "pods"),
     ("Resource", "resource"),
 ];
-/// What `v1` has no field for travels in annotations, so that a `v1` client's update loses nothing.
-const CARRIED: [(&str, &str); 4] = [
-    ("spec.metrics", "autoscaling.alpha.kubernetes.io/metrics"),
-    ("spec.behavior", "autoscaling.alpha.kubernetes.io/behavior"),
-    ("status.currentMetrics", "autoscaling.alpha.kubernetes.io/current-metrics"),
-    ("status.conditions", "autoscaling.alpha.kubernetes.io/conditions"),
-];
-/// For the spec and the status: the list of metrics, the `v1` field, and where a metric holds its percentage.
-const CPU: [(&str, &str, &str); 2] = [
-    ("spec.metrics", "spec.targetCPUUtilizationPercentage", "resource.target.averageUtilization"),
-    ("status.currentMetrics", "status.currentCPUUtilizationPercentage", "resource.current.averageUtilization"),
-];
 
 pub(crate) const VIEW: View = View {
     of: "horizontalpodautoscalers.autoscaling",
     api_version: "autoscaling/v2",
-    to_stored: to_v2,
-    from_stored: to_v1,
+    to_stored: v1::to_v2,
+    from_stored: v1::from_v2,
 };
 
 const ANY_VERSION: Rules = Rules {
@@ -48,8 +38,8 @@ const ANY_VERSION: Rules = Rules {
         }),
         computed("Targets", targets).or(NONE),
         text("MinPods", "spec.minReplicas").or(UNSET),
-        number("MaxPods", "spec.maxReplicas"),
-        number("Replicas", "status.currentReplicas"),
+        number("MaxPods", "spec.maxReplicas").typed("string"),
+        number("Replicas", "status.currentReplicas").typed("string"),
         AGE,
     ],
     ..Rules::PLAIN
@@ -64,19 +54,10 @@ pub(crate) static V1: Rules = Rules {
     ..ANY_VERSION
 };
 
-fn cpu_metric(path: &str, percent: Value) -> Value {
-    let mut metric = json!({"type": "Resource", "resource": {"name": "cpu"}});
-    metric.set(path, percent);
-    if metric.has("resource.target") {
-        metric.set("resource.target.type", "Utilization");
-    }
-    metric
-}
-
 fn default(autoscaler: &mut Value) {
     autoscaler.fill("spec.minReplicas", 1);
-    let (metrics, _, percent) = CPU[0];
-    autoscaler.fill(metrics, json!([cpu_metric(percent, DEFAULT_CPU_PERCENT.into())]));
+    let target = json!({"type": "Utilization", "averageUtilization": DEFAULT_CPU_PERCENT});
+    autoscaler.fill("spec.metrics", json!([{"type": "Resource", "resource": {"name": "cpu", "target": target}}]));
     let Some(behavior) = autoscaler.at_mut("spec.behavior") else { return };
     let policy = |kind, value| json!({"type": kind, "value": value, "periodSeconds": 15});
     behavior.fill("scaleUp.stabilizationWindowSeconds", 0);
@@ -86,51 +67,10 @@ fn default(autoscaler: &mut Value) {
     behavior.fill("scaleDown.policies", json!([policy("Percent", 100)]));
 }
 
-fn to_v1(autoscaler: &mut Value) {
-    for (list, field, percent) in CPU {
-        let Value::Array(mut metrics) = autoscaler.remove(list) else { continue };
-        if let Some(cpu) =
-            metrics.iter().position(|metric| metric.text("resource.name") == "cpu" && metric.has(percent))
-        {
-            autoscaler.set(field, metrics.remove(cpu).remove(percent));
-        }
-        autoscaler.set(list, Some(metrics).filter(|rest| !rest.is_empty()));
-    }
-    for (path, key) in CARRIED {
-        if let Some(value) = Some(autoscaler.remove(path)).filter(|value| !value.is_null()) {
-            autoscaler.map("metadata.annotations").insert(key.into(), value.to_string().into());
-        }
-    }
-    autoscaler.fill("status.currentReplicas", 0);
-}
-
-fn to_v2(autoscaler: &mut Value) {
-    for (path, key) in CARRIED {
-        let carried = autoscaler.map("metadata.annotations").remove(key).unwrap_or_default();
-        let parsed = serde_json::from_str::<Value>(carried.text("")).ok();
-        autoscaler.set(
-            path,
-            parsed.filter(|value| if path == "spec.behavior" { value.is_object() } else { value.is_array() }),
-        );
-    }
-    if autoscaler.lacks("metadata.annotations") {
-        autoscaler.remove("metadata.annotations");
-    }
-    for (list, field, percent) in CPU {
-        if let Some(value) = Some(autoscaler.remove(field)).filter(|value| !value.is_null()) {
-            autoscaler.push(list, cpu_metric(percent, value));
-        }
-    }
-    if autoscaler.int("status.currentReplicas") == 0 {
-        autoscaler.remove("status.currentReplicas");
-    }
-    default(autoscaler);
-}
-
 fn as_v2(autoscaler: &Value) -> Value {
     let mut autoscaler = autoscaler.clone();
     if autoscaler["apiVersion"] == "autoscaling/v1" {
-        to_v2(&mut autoscaler);
+        v1::to_v2(&mut autoscaler);
     }
     autoscaler
 }
@@ -146,13 +86,17 @@ fn validate(spec: &Field) {
     }
     spec.field("scaleTargetRef.kind").require_shaped(names::path_segment);
     spec.field("scaleTargetRef.name").require_shaped(names::path_segment);
+    let version = spec.field("scaleTargetRef.apiVersion");
+    if version.str().split('/').count() != 2 && spec.text("scaleTargetRef.kind") != "ReplicationController" {
+        version.invalid("apiVersion must specify API group");
+    }
     spec.each("metrics").for_each(|each| metric(&each));
     for rules in [spec.field("behavior.scaleUp"), spec.field("behavior.scaleDown")] {
         rules.field("stabilizationWindowSeconds").between(0, 3600);
         rules.field("selectPolicy").one_of(&["Disabled", "Max", "Min"]);
         for policy in rules.each("policies") {
             policy.field("type").one_of(&["Percent", "Pods"]);
-            policy.field("value").at_least(1);
+            policy.field("value").positive();
             policy.field("periodSeconds").between(1, 1800);
         }
     }
@@ -165,9 +109,13 @@ fn metric(metric: &Field) {
         if metric.text("type") != kind {
             source.forbid("must populate the given metric source only");
         } else if source.is_set() {
-            source.field(if kind.ends_with("Resource") { "name" } else { "metric.name" }).require();
+            source
+                .field(if kind.ends_with("Resource") { "name" } else { "metric.name" })
+                .require_shaped(names::path_segment);
             source.field("target.type").require_one_of(&["Utilization", "Value", "AverageValue"]);
-            source.field("target.averageUtilization").at_least(1);
+            ["target.averageUtilization", "target.averageValue", "target.value"]
+                .iter()
+                .for_each(|path| source.field(path).positive());
             if source.entries("target").iter().all(|(name, _)| *name == "type") {
                 source.field("target").required("must set either a target raw value or a target utilization");
             }
