@@ -59,7 +59,7 @@ impl Cluster {
         self.request(request.body(object.to_string().into_bytes()).unwrap())
     }
 
-    fn request(&self, request: http::Request<Vec<u8>>) -> Value {
+    pub(crate) fn request(&self, request: http::Request<Vec<u8>>) -> Value {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
             let api = keelson_client::connect(Some(&self.folder().join("kubeconfig")), "test").await.unwrap();
             api.request(request).await.unwrap()
