@@ -107,13 +107,15 @@ impl Step {
             Self::Mount | Self::RunSandbox | Self::StopSandbox | Self::Resize => vec![problem.clone()],
             Self::On(_, Action::Stop { .. }) => vec![problem.clone()],
             Self::On(_, Action::Create | Action::Start) => vec![error(&problem.message)],
-            Self::On(_, Action::Fetch { .. }) => {
-                let reason = match problem.reason.as_str() {
-                    NEVER_PULL => NEVER_PULL,
-                    PULL_FAILED => "Failed",
-                    _ => "InspectFailed",
+            Self::On(_, Action::Fetch { image }) => {
+                let cause = match problem.reason.as_str() {
+                    NEVER_PULL => problem.clone(),
+                    PULL_FAILED => {
+                        Problem::new("Failed", format!("Failed to pull image {image:?}: {}", problem.message))
+                    }
+                    _ => Problem::new("InspectFailed", &problem.message),
                 };
-                vec![Problem::new(reason, &problem.message), error(&problem.reason)]
+                vec![cause, error(&problem.reason)]
             }
             _ => Vec::new(),
         }

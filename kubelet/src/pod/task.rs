@@ -15,7 +15,7 @@ use super::handle::{Assignment, Handle, Message};
 use super::perform::{self, Context};
 use super::plan::plan;
 use super::report::{self, Report};
-use super::spec::Spec;
+use super::spec::{RestartPolicy, Spec};
 use super::state::{CRASH_LOOP, Cause, Knowledge, Problem, Reason, State};
 use super::status::{self, Surroundings};
 use super::step::{Decision, Outcome, Step};
@@ -223,7 +223,10 @@ impl Task {
                 (_, None) => {}
             },
             Decision::End { .. } => {}
-            Decision::Halt { name, reason, .. } => context.normal(spec, Some(name), "Killing", &killing(name, *reason)),
+            Decision::Halt { name, reason, .. } => {
+                let restarts = spec.member(name).is_some_and(|member| member.policy != RestartPolicy::Never);
+                context.normal(spec, Some(name), "Killing", &killing(name, *reason, restarts));
+            }
             Decision::Hold { name, problem } if problem.reason == CRASH_LOOP => {
                 let message = format!("Back-off restarting failed container {name} in pod {}", spec.describe());
                 context.warning(spec, Some(name), "BackOff", &message);
@@ -292,15 +295,16 @@ impl Task {
     }
 }
 
-fn killing(name: &str, reason: Reason) -> String {
+fn killing(name: &str, reason: Reason, restarts: bool) -> String {
     match reason {
-        Reason::PodEnding | Reason::SandboxLost => format!("Stopping container {name}"),
         Reason::ImageChanged => format!("Container {name} definition changed, will be restarted"),
         Reason::Resized => format!("Container {name} resize requires restart"),
-        Reason::ProbeFailed(kind) => {
+        Reason::ProbeFailed(kind) if restarts => {
             format!("Container {name} failed {} probe, will be restarted", kind.as_str().to_lowercase())
         }
         Reason::PostStartFailed => "FailedPostStartHook".into(),
-        Reason::StateUnknown => format!("Container {name} is in an unknown state, will be restarted"),
+        Reason::PodEnding | Reason::SandboxLost | Reason::StateUnknown | Reason::ProbeFailed(_) => {
+            format!("Stopping container {name}")
+        }
     }
 }

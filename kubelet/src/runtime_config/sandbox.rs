@@ -7,6 +7,7 @@ use keelson_cri::v1;
 
 use super::{pod_labels, security};
 use crate::pod::Spec;
+use crate::sources::manifests::{SOURCE_ANNOTATION, is_static};
 
 /// What the node decides about a sandbox.
 pub(crate) struct Inputs<'a> {
@@ -21,6 +22,8 @@ pub(crate) fn config(spec: &Spec, inputs: Inputs<'_>) -> v1::PodSandboxConfig {
     let metadata = &spec.pod.metadata;
     let ports = spec.members().flat_map(|member| member.container.ports.iter().flatten());
     let sysctls = spec.security().sysctls.iter().flatten();
+    // A restarted kubelet reads this to know whom to ask about the pod, so the pod's author has no say in it.
+    let source = (SOURCE_ANNOTATION.into(), if is_static(&spec.pod) { "file" } else { "api" }.into());
     v1::PodSandboxConfig {
         metadata: Some(v1::PodSandboxMetadata {
             name: spec.name().into(),
@@ -33,7 +36,7 @@ pub(crate) fn config(spec: &Spec, inputs: Inputs<'_>) -> v1::PodSandboxConfig {
         dns_config: Some(inputs.dns),
         port_mappings: ports.map(port_mapping).collect(),
         labels: metadata.labels.clone().into_iter().flatten().chain(pod_labels(spec)).collect(),
-        annotations: metadata.annotations.clone().into_iter().flatten().collect(),
+        annotations: metadata.annotations.clone().into_iter().flatten().chain([source]).collect(),
         linux: Some(v1::LinuxPodSandboxConfig {
             cgroup_parent: inputs.cgroup_parent,
             security_context: Some(security::of_sandbox(spec)),

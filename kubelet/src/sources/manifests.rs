@@ -20,7 +20,7 @@ use crate::kubelet::Kubelet;
 use crate::pod::{annotation, pod_spec, uid};
 use crate::resize::containers_mut;
 
-const SOURCE_ANNOTATION: &str = "kubernetes.io/config.source";
+pub(crate) const SOURCE_ANNOTATION: &str = "kubernetes.io/config.source";
 const HASH_ANNOTATION: &str = "kubernetes.io/config.hash";
 const LARGEST_MANIFEST: u64 = 1 << 20;
 /// Editors save by removing and writing. Waiting this long makes that one change.
@@ -41,9 +41,9 @@ impl StaticPods {
     }
 }
 
-/// Only a manifest gives a pod its own uid as an annotation, so a pod from the API cannot pose as a static one.
+/// A pod from the API cannot pose as a static one, because it always has a resource version.
 pub(crate) fn is_static(pod: &Pod) -> bool {
-    annotation(pod, SOURCE_ANNOTATION) == Some("file") && annotation(pod, HASH_ANNOTATION) == Some(uid(pod))
+    pod.metadata.resource_version.is_none() && annotation(pod, SOURCE_ANNOTATION) == Some("file")
 }
 
 /// Yields the static pods at once, and again after each change.
@@ -283,6 +283,9 @@ mod tests {
         assert_ne!(uid_of(WEB), uid_of(&WEB.replace("image: a", "image: b")));
         let pod = &parse(WEB.as_bytes(), "node").unwrap()[0];
         assert!(is_static(pod) && full_name(pod) == ("default", "web-node"));
+        let mut from_api = Pod::clone(pod);
+        from_api.metadata.resource_version = Some("1".into());
+        assert!(!is_static(&from_api));
     }
 
     #[test]

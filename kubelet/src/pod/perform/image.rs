@@ -89,7 +89,7 @@ impl Job {
             }
         }
         refusals.dedup();
-        Err(Problem::new(PULL_FAILED, format!("Failed to pull image {wanted:?}: {}", refusals.join("; "))))
+        Err(Problem::new(PULL_FAILED, refusals.join("; ")))
     }
 
     /// The pod's pull secrets, and then the node's own credentials. A broken one does not keep the others from use.
