@@ -36,12 +36,16 @@ pub(crate) async fn run(
     }
     while !(task.state.withdrawn && task.state.purged) {
         let wake = task.advance();
-        let awaits_source = !task.state.retries.is_empty();
+        let mount_failed = task.state.retry(&Step::Mount).is_some();
         tokio::select! {
             biased;
             Some(message) = messages.recv() => task.receive(message),
             (flight, result) = next_result(&mut task.flights) => task.land(flight, result),
-            () = task.context.sources_changed(task.spec.uid()), if awaits_source => task.state.retry_now(Instant::now()),
+            () = task.context.sources.changed() => task.state.retry_now(Instant::now()),
+            // Once the volumes are set up, this news belongs to the task that keeps them fresh.
+            () = task.context.kubelet.volumes.changed(task.spec.uid()), if mount_failed => {
+                task.state.retry_now(Instant::now());
+            }
             Some(()) = futures::future::OptionFuture::from(wake.map(sleep_until)) => {}
         }
     }

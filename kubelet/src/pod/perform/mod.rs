@@ -32,7 +32,8 @@ pub(super) struct Context {
     /// Told whenever the runtime has finished recording an exit.
     pub stopped: Notify,
     pub ending: CancellationToken,
-    sources: PodSources,
+    /// The ConfigMaps and Secrets that environments and pulls have read.
+    pub sources: PodSources,
 }
 
 /// One step's view of its pod, as of when the step began.
@@ -109,11 +110,6 @@ impl Context {
     pub(super) fn new(kubelet: Arc<Kubelet>, handle: Arc<Handle>, namespace: &str) -> Self {
         let sources = kubelet.sources.for_pod(namespace);
         Self { kubelet, handle, stopped: Notify::new(), ending: CancellationToken::new(), sources }
-    }
-
-    /// Waits for a change to a ConfigMap or Secret that the pod has asked for.
-    pub(super) async fn sources_changed(&self, uid: &str) {
-        futures::future::select(self.sources.changed().boxed(), self.kubelet.volumes.changed(uid).boxed()).await;
     }
 
     pub(super) fn record_span(&self, name: &'static str, container: Option<&str>, begun: Instant, ended: Instant) {
