@@ -30,7 +30,7 @@ pub(crate) struct Facts {
 impl Node {
     /// Checks the settings and the machine, and makes `root_dir` and the cgroups above the pods.
     pub async fn start(settings: Settings, root_dir: &Path, runtime: Runtime) -> Result<Self> {
-        let root_dir = root_dir.to_owned();
+        let (settings, root_dir) = (settings.with_zeros_defaulted(), root_dir.to_owned());
         blocking(move || Ok(Self(Arc::new(Facts::gather(settings, root_dir, runtime)?)))).await
     }
 

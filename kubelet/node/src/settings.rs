@@ -93,6 +93,22 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// In these fields a zero stands for the default, and kubeadm writes them out that way.
+    pub(crate) fn with_zeros_defaulted(mut self) -> Self {
+        fn fill<T: Default + PartialEq>(field: &mut T, default: T) {
+            if *field == T::default() {
+                *field = default;
+            }
+        }
+        let default = Self::default();
+        fill(&mut self.max_pods, default.max_pods);
+        fill(&mut self.eviction_pressure_transition_period, default.eviction_pressure_transition_period);
+        fill(&mut self.image_minimum_gc_age, default.image_minimum_gc_age);
+        fill(&mut self.pod_logs_dir, default.pod_logs_dir);
+        fill(&mut self.container_log_max_size, default.container_log_max_size);
+        self
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         let require =
             |holds: bool, field, problem: &str| if holds { Ok(()) } else { Err(Error::setting(field, problem)) };
@@ -136,4 +152,31 @@ impl Settings {
 pub(crate) fn amount(field: &'static str, text: &str) -> Result<Quantity> {
     let amount = text.parse::<Quantity>().ok().filter(|amount| !amount.is_negative());
     amount.ok_or_else(|| Error::setting(field, format!("{text:?} is not an amount such as \"100Mi\"")))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::from_json;
+
+    #[test]
+    fn a_zero_age_as_kubeadm_writes_it_is_the_default() {
+        let settings = from_json::<Settings>(json!({"imageMinimumGCAge": "0s"})).with_zeros_defaulted();
+        assert_eq!(settings.image_minimum_gc_age, GoDuration::from_secs(120));
+    }
+
+    #[test]
+    fn a_setting_that_cannot_be_honoured_is_refused_by_name() {
+        for (field, value) in [
+            ("imageGCLowThresholdPercent", json!(90)),
+            ("cpuCFSQuotaPeriod", json!("2s")),
+            ("containerLogMaxSize", json!("large")),
+            ("enforceNodeAllocatable", json!(["pods", "system-reserved"])),
+        ] {
+            let error = from_json::<Settings>(json!({field: value})).validate().unwrap_err().to_string();
+            assert!(error.contains(field), "{error}");
+        }
+    }
 }

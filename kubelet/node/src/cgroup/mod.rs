@@ -128,18 +128,23 @@ fn check_uid(uid: &str) -> Result<()> {
 mod tests {
     use std::fs;
     use std::os::unix::process::ExitStatusExt;
+    use std::path::Path;
     use std::process::Command;
 
     use super::*;
 
     /// A tree in the kernel under a root of its own, removed when the test ends.
-    struct Scratch(Tree, String);
+    struct Scratch(Tree, Name);
 
     impl Scratch {
-        fn new() -> Option<Self> {
+        fn new(driver: CgroupDriver) -> Option<Self> {
+            if driver == CgroupDriver::Systemd && !Path::new("/run/systemd/system").exists() {
+                eprintln!("skipped: this test needs a running systemd");
+                return None;
+            }
             let root = format!("keelson-test-{:x}", fastrand::u64(..));
-            match Tree::create(Hierarchy::detect().ok()?, CgroupDriver::Cgroupfs, &root, &Limits::default()) {
-                Ok(tree) => Some(Self(tree, root)),
+            match Tree::create(Hierarchy::detect().ok()?, driver, &root, &Limits::default()) {
+                Ok(tree) => Some(Self(tree, Name::root(driver, &root).unwrap())),
                 Err(error) => {
                     eprintln!("skipped: this test makes cgroups, which needs root ({error})");
                     None
@@ -150,13 +155,14 @@ mod tests {
 
     impl Drop for Scratch {
         fn drop(&mut self) {
-            self.0.hierarchy.destroy(&self.1).unwrap();
+            self.1.unit().inspect(|unit| systemd::stop(unit).unwrap());
+            self.0.hierarchy.destroy(&self.1.path()).unwrap();
         }
     }
 
     #[test]
     fn removal_kills_a_stray_process_in_a_child_cgroup() {
-        let Some(Scratch(tree, _)) = &Scratch::new() else { return };
+        let Some(Scratch(tree, _)) = &Scratch::new(CgroupDriver::Cgroupfs) else { return };
         tree.ensure_pod("a-1", QosClass::BestEffort, Limits::default()).unwrap();
         let child = tree.hierarchy.folder("memory", &tree.parent("a-1", QosClass::BestEffort)).join("child");
         fs::create_dir(&child).unwrap();
@@ -171,8 +177,29 @@ mod tests {
     }
 
     #[test]
+    fn systemd_knows_a_pods_slice_and_its_limits_until_the_pod_is_removed() {
+        let Some(Scratch(tree, _)) = &Scratch::new(CgroupDriver::Systemd) else { return };
+        let unit = tree.pod("a-1", QosClass::Burstable).unit().unwrap();
+        let show = |property| {
+            let shown = Command::new("systemctl").args(["show", "--value", "-p", property, &unit]).output().unwrap();
+            String::from_utf8(shown.stdout).unwrap()
+        };
+        for (time, expected) in [(20_000, "200ms\n"), (30_000, "300ms\n")] {
+            let quota = Some(limits::Quota { time, period: 100_000 });
+            tree.ensure_pod("a-1", QosClass::Burstable, Limits { quota, ..Limits::default() }).unwrap();
+            assert_eq!(show("CPUQuotaPerSecUSec"), expected);
+            assert_eq!(tree.hierarchy.cpu(&tree.parent("a-1", QosClass::Burstable)).unwrap().quota_micros, Some(time));
+        }
+        assert_eq!(tree.pod_uids(), ["a-1"]);
+
+        tree.remove_pod("a-1").unwrap();
+
+        assert!(tree.pod_uids().is_empty());
+    }
+
+    #[test]
     fn a_resize_never_narrows_the_pod_before_its_containers() {
-        let Some(Scratch(tree, _)) = &Scratch::new() else { return };
+        let Some(Scratch(tree, _)) = &Scratch::new(CgroupDriver::Cgroupfs) else { return };
         let limits = |mebibytes: u64| Limits { memory: Some(mebibytes << 20), ..Limits::default() };
         let limit = || tree.hierarchy.memory(&tree.parent("a", QosClass::Burstable)).unwrap().limit;
         tree.ensure_pod("a", QosClass::Burstable, limits(64)).unwrap();

@@ -14,12 +14,12 @@ use crate::stats::{ContainerStats, PodStats};
 const SYSTEM_CRITICAL_PRIORITY: i32 = 2_000_000_000;
 const STORAGE: &str = "ephemeral-storage";
 
-/// Whether the pod is static, a mirror, or of a system priority. Such a pod is never evicted.
+/// Whether the pod is static or of a system priority. Such a pod is never evicted.
 pub fn is_critical(pod: &Pod) -> bool {
-    let annotation = |key| pod.metadata.annotations.as_ref().and_then(|annotations| annotations.get(key));
-    annotation("kubernetes.io/config.source").is_some_and(|source| source != "api")
-        || annotation("kubernetes.io/config.mirror").is_some()
-        || priority(pod) >= SYSTEM_CRITICAL_PRIORITY
+    let source = pod.metadata.annotations.as_ref().and_then(|all| all.get("kubernetes.io/config.source"));
+    // Anyone can write that annotation, but a pod from the API always has a resource version.
+    let is_static = source.is_some_and(|source| source == "file") && pod.metadata.resource_version.is_none();
+    is_static || priority(pod) >= SYSTEM_CRITICAL_PRIORITY
 }
 
 fn priority(pod: &Pod) -> i32 {
@@ -126,9 +126,9 @@ mod tests {
 
     fn using(name: &str, priority: i32, request: u64, used: u64) -> PodStats {
         let requests = json!({"memory": request.to_string(), STORAGE: request.to_string()});
-        let source = if name == "static" { "file" } else { "api" };
+        let version = (name != "static").then_some("1");
         let pod = Arc::new(from_json(json!({
-            "metadata": {"name": name, "annotations": {"kubernetes.io/config.source": source}},
+            "metadata": {"name": name, "resourceVersion": version, "annotations": {"kubernetes.io/config.source": "file"}},
             "spec": {"priority": priority, "containers": [{"name": "c", "resources": {"requests": requests}}]},
         })));
         let mut stats = PodStats { pod, ..Default::default() };

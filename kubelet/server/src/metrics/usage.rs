@@ -17,16 +17,20 @@ const RESOURCE: [Family<Usage, f64>; 3] = [
 ];
 
 #[rustfmt::skip]
-const CGROUP: [Family<Usage, f64>; 12] = [
+const CGROUP: [Family<Usage, f64>; 8] = [
     ("container_cpu_user_seconds_total", Counter, "Processor time in user mode.", |it| seconds(it.cpu.user)),
     ("container_cpu_system_seconds_total", Counter, "Processor time in the kernel.", |it| seconds(it.cpu.system)),
-    ("container_spec_cpu_shares", Gauge, "The CPU weight.", |it| it.cpu.shares as f64),
     ("container_memory_usage_bytes", Gauge, "All memory in use.", |it| it.memory.usage as f64),
     ("container_memory_working_set_bytes", Gauge, "Usage less inactive cache.", |it| it.memory.working_set as f64),
     ("container_memory_rss", Gauge, "Anonymous memory in bytes.", |it| it.memory.rss as f64),
     ("container_memory_cache", Gauge, "Page cache in bytes.", |it| it.memory.cache as f64),
     ("container_memory_swap", Gauge, "Swap in bytes.", |it| it.memory.swap as f64),
     ("container_spec_memory_limit_bytes", Gauge, "The limit, or 0.", |it| it.memory.limit.unwrap_or(0) as f64),
+];
+
+/// Not for the node as a whole, whose figures come from procfs.
+const BELOW_ROOT: [Family<Usage, f64>; 4] = [
+    ("container_spec_cpu_shares", Gauge, "The CPU weight.", |it| it.cpu.shares as f64),
     ("container_oom_events_total", Counter, "Processes killed for lack of memory.", |it| it.oom_kills as f64),
     ("container_processes", Gauge, "Running processes.", |it| it.processes as f64),
     ("container_threads", Gauge, "Running threads.", |it| it.threads as f64),
@@ -119,6 +123,7 @@ pub(crate) fn cadvisor(snapshot: &Snapshot, cores: i64) -> String {
     let seen = cgroups.iter().map(|(labels, _)| (labels, snapshot.time / 1_000_000_000));
     page.family("container_last_seen", Gauge, "When the cgroup was read, in Unix time.", seen);
     write(&mut page, &CGROUP, cgroups.iter().cloned());
+    write(&mut page, &BELOW_ROOT, cgroups.iter().filter(|(_, it)| it.cgroup != "/").cloned());
     write(&mut page, &THROTTLING, cgroups.iter().filter(|(_, it)| it.cpu.quota_micros.is_some()).cloned());
     let devices =
         cgroups.iter().flat_map(|(labels, it)| it.devices.iter().map(|it| (labels.with("device", &it.device), it)));
