@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use keelson_resources::{
-    Access, FieldError, Subresource,
+    Access, Denied, FieldError, Subresource,
     admission::{self, Operation},
     definition,
 };
@@ -23,6 +23,7 @@ use crate::{
 };
 
 const STALE: &str = "the object has been modified; please apply your changes to the latest version and try again";
+const SIGNING_REQUESTS: &str = "certificatesigningrequests.certificates.k8s.io";
 const GENERATED_NAME_ATTEMPTS: usize = 8;
 
 pub(crate) struct Written {
@@ -220,15 +221,24 @@ impl Call {
         if !violations.is_empty() {
             return Err(Status::invalid(&resource.group, &resource.kind, request.name, violations));
         }
-        if resource.group == RBAC_GROUP {
-            let policy = self.server.authorizer.policy(&self.server.store);
-            policy.check_escalation(&self.user, object, request.old).map_err(self.denied(request.name))?;
-        }
+        self.check_authority(request, object).map_err(self.denied(request.name))?;
         self.admit(request, Some(object))?;
         if request.subresource.is_none() {
             self.warn(resource.warnings(object));
         }
         Ok(())
+    }
+
+    /// Granting a role, and approving or signing a certificate, take more than the permission to write the object.
+    fn check_authority(&self, request: &admission::Request, object: &Value) -> Result<(), Denied> {
+        let (resource, policy) = (self.resource(), || self.server.authorizer.policy(&self.server.store));
+        match request.old {
+            old if resource.group == RBAC_GROUP => policy().check_escalation(&self.user, object, old),
+            Some(old) if resource.qualified_name() == SIGNING_REQUESTS && request.subresource.is_some() => {
+                policy().check_signer(&self.user, object, old)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn violations(&self, request: &admission::Request, object: &Value) -> Result<Vec<Violation>> {

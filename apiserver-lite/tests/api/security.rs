@@ -1,5 +1,6 @@
 //! Who gets in, and what they may do.
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -103,4 +104,23 @@ async fn past_the_limit_of_writes_in_flight_only_administrators_are_served() {
     assert_eq!((refusal.code, refusal.headers["retry-after"].as_bytes()), (429, &b"1"[..]));
     ann.get("/api").await.ok();
     admin.post(WHO_AM_I, json!({})).await.ok();
+}
+
+#[tokio::test]
+async fn approving_a_certificate_needs_permission_for_its_signer() {
+    let (cluster, admin) = Cluster::start(&[]);
+    let (rbac, requests) =
+        ("/apis/rbac.authorization.k8s.io/v1", "/apis/certificates.k8s.io/v1/certificatesigningrequests");
+    let rule = json!({"apiGroups": ["*"], "resources": ["certificatesigningrequests/approval"], "verbs": ["patch"]});
+    admin.post(&format!("{rbac}/clusterroles"), json!({"metadata": {"name": "r"}, "rules": [rule]})).await.ok();
+    let binding = json!({"metadata": {"name": "b"}, "roleRef": {"kind": "ClusterRole", "name": "r"}, "subjects": [{"kind": "User", "name": "ann"}]});
+    admin.post(&format!("{rbac}/clusterrolebindings"), binding).await.ok();
+    let request = rcgen::CertificateParams::default().serialize_request(&rcgen::KeyPair::generate().unwrap()).unwrap();
+    let spec = json!({"request": STANDARD.encode(request.pem().unwrap()), "signerName": "example.com/a", "usages": ["client auth"]});
+    admin.post(requests, json!({"metadata": {"name": "c"}, "spec": spec})).await.ok();
+
+    let (path, approval) =
+        (format!("{requests}/c/approval"), json!({"status": {"conditions": [{"type": "Approved", "status": "True"}]}}));
+    cluster.bearer("ann").merge(&path, approval.clone()).await.refused(403, "not permitted to approve");
+    admin.merge(&path, approval).await.ok();
 }
