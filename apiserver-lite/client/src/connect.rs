@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use http::{HeaderValue, header::USER_AGENT};
+use http::{HeaderValue, Uri, header::USER_AGENT};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::ConfigExt;
@@ -44,12 +44,18 @@ pub async fn connect(kubeconfig: Option<&Path>, agent: &str) -> Result<Client, C
         }
         None => Config::infer().await.map_err(|source| ConnectError::Infer(Box::new(source)))?,
     };
-    if let Some(proxy) = &config.proxy_url {
+    if let Some(proxy) = config.proxy_url.as_ref().filter(|proxy| !is_from_environment(proxy)) {
         return Err(ConnectError::Proxy(proxy.host().unwrap_or_default().into()));
     }
     let user_agent = HeaderValue::try_from(format!("{agent}/{}", env!("CARGO_PKG_VERSION")));
     config.headers.push((USER_AGENT, user_agent.map_err(|_| ConnectError::Agent(agent.into()))?));
     build(config).map_err(|source| ConnectError::Credentials(Box::new(source)))
+}
+
+/// kube also reads `HTTPS_PROXY`, but not `NO_PROXY`. That proxy is for the internet, and the cluster is reached directly.
+fn is_from_environment(proxy: &Uri) -> bool {
+    let values = ["HTTPS_PROXY", "https_proxy"].into_iter().filter_map(|name| std::env::var(name).ok());
+    values.filter_map(|value| value.parse::<Uri>().ok()).any(|uri| uri == *proxy)
 }
 
 fn load(path: &Path) -> Result<Config, KubeconfigError> {
