@@ -166,6 +166,7 @@ fn holds(expectation: &Expectation, answer: Option<Answer>) -> bool {
     match expectation {
         Expectation::Alive(uid) => found(uid).is_some_and(|meta| meta.deletion_timestamp.is_none()),
         Expectation::Gone(uid) => found(uid).is_none(),
+        Expectation::Version(version) => answer.is_none_or(|it| it.metadata.resource_version == *version),
         Expectation::Absent => answer.is_none(),
         Expectation::Empty => answer.and_then(|list| list.items).is_none_or(|items| items.is_empty()),
     }

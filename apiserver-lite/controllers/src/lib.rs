@@ -13,6 +13,7 @@ mod network;
 mod nodes;
 mod observe;
 mod options;
+mod ownership;
 mod plan;
 mod pods;
 mod reconcile;

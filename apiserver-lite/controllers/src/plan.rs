@@ -152,6 +152,8 @@ pub(crate) enum Expectation {
     Alive(String),
     /// The object with this UID does not exist.
     Gone(String),
+    /// The object has not been written since this resource version.
+    Version(Option<String>),
     /// No object has the target's name.
     Absent,
     /// The target's namespace holds nothing of its kind.
@@ -269,8 +271,10 @@ impl Step {
 
 /// The merge patch that turns `old` into `new`, if they differ.
 fn difference(old: &Value, new: Value) -> Option<Value> {
-    let (Value::Object(old), Value::Object(_)) = (old, &new) else { return (*old != new).then_some(new) };
-    let Value::Object(new) = new else { return None };
+    let (old, new) = match (old, new) {
+        (Value::Object(old), Value::Object(new)) => (old, new),
+        (old, new) => return (*old != new).then_some(new),
+    };
     let mut patch: Map<_, _> =
         old.keys().filter(|name| !new.contains_key(*name)).map(|name| (name.clone(), Value::Null)).collect();
     for (name, value) in new {

@@ -41,25 +41,28 @@ struct Reconciler {
 
 /// Runs `controllers` for ever.
 pub(crate) async fn run(client: Client, controllers: Vec<&'static Controller>, settings: Settings) {
-    let runner = |controller: &'static Controller| Runner {
-        controller,
-        queue: WorkQueue::new(),
-        recorder: Recorder::new(client.clone(), controller.component, None),
-        outcomes: RefCell::default(),
-    };
-    let reconciler = Reconciler {
-        world: RefCell::default(),
-        world_changed: Notify::new(),
-        settings,
-        applier: Applier::new(client.clone()),
-        runners: controllers.into_iter().map(runner).collect(),
-    };
+    let reconciler = Reconciler::new(&client, controllers, settings);
     tokio::join!(reconciler.observe(Watches::start(client)), reconciler.work());
 }
 
 impl Reconciler {
+    fn new(client: &Client, controllers: Vec<&'static Controller>, settings: Settings) -> Self {
+        let runner = |controller: &'static Controller| Runner {
+            controller,
+            queue: WorkQueue::new(),
+            recorder: Recorder::new(client.clone(), controller.component, None),
+            outcomes: RefCell::default(),
+        };
+        Self {
+            world: RefCell::new(World::new(Watches::typed_kinds())),
+            world_changed: Notify::new(),
+            settings,
+            applier: Applier::new(client.clone()),
+            runners: controllers.into_iter().map(runner).collect(),
+        }
+    }
+
     async fn observe(&self, mut watches: Watches) {
-        self.absorb(Observation::Kinds { kinds: Watches::typed_kinds(), complete: false });
         while let Some(observation) = watches.next().await {
             self.absorb(observation);
         }
@@ -165,5 +168,65 @@ impl Runner {
             self.outcomes.borrow_mut().insert(key.clone(), outcome);
         }
         if failed { self.queue.retry(key) } else { self.queue.done(&key) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicU64, Ordering};
+
+    use kube::client::Body;
+    use kube::runtime::watcher::Event;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::observe::decode;
+    use crate::simulation::{Cluster, merged, pod, workload};
+    use crate::workloads::REPLICA_SETS;
+
+    /// Gives the Nth pod the resource version N, and takes every other write as changing nothing.
+    fn server(pods: Arc<AtomicU64>) -> Client {
+        let service = tower::service_fn(move |request: http::Request<Body>| {
+            let version =
+                if request.uri().path().ends_with("/pods") { pods.fetch_add(1, Ordering::SeqCst) + 1 } else { 0 };
+            let body = json!({"metadata": {"resourceVersion": version.to_string()}}).to_string();
+            std::future::ready(http::Response::builder().body(Body::from(body.into_bytes())))
+        });
+        Client::new(service, "test")
+    }
+
+    /// Delivers a watch event, and then lets the workers do all that they will.
+    async fn show(reconciler: &Reconciler, object: Value, version: u8) {
+        let metadata = json!({"uid": object["metadata"]["name"], "resourceVersion": version.to_string()});
+        let object = decode(&merged(object, &json!({"metadata": metadata})));
+        reconciler.absorb(Observation::Event(object.kind(), Event::Apply(object)));
+        tokio::time::sleep(Duration::from_secs(10)).await;
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_key_is_not_planned_again_until_the_cache_shows_its_writes() {
+        let created = Arc::new(AtomicU64::new(0));
+        let reconciler = Reconciler::new(&server(created.clone()), vec![&REPLICA_SETS], Cluster::default().settings);
+        for kind in Watches::typed_kinds() {
+            reconciler.absorb(Observation::Event(kind.clone(), Event::Init));
+            reconciler.absorb(Observation::Event(kind, Event::InitDone));
+        }
+        let set = |replicas: u8| workload("ReplicaSet", "web", json!({"replicas": replicas}));
+        let owner =
+            json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web", "uid": "web", "controller": true});
+        let owned = |name| merged(pod(name, json!({})), &json!({"metadata": {"ownerReferences": [owner]}}));
+
+        let script = async {
+            for (object, version, expected) in [(set(2), 1, 2), (set(3), 2, 2), (owned("a"), 1, 2), (owned("b"), 2, 3)]
+            {
+                show(&reconciler, object, version).await;
+                assert_eq!(created.load(Ordering::SeqCst), expected);
+            }
+        };
+        tokio::select! {
+            () = reconciler.work() => panic!("the workers stopped"),
+            () = script => {}
+        }
     }
 }

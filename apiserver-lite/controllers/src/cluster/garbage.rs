@@ -3,9 +3,9 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 
 use crate::observe::{Change, Key, Object, World};
+use crate::ownership::disown;
 use crate::plan::{Controller, Expectation, Pass, Plan, Step};
 use crate::values::after;
-use crate::workloads::ownership::disown;
 
 pub(crate) const GARBAGE_COLLECTOR: Controller = Controller {
     names: &["garbage-collector-controller", "garbagecollector"],

@@ -6,9 +6,9 @@ use k8s_openapi::api::core::v1::{ConfigMap, Namespace, ServiceAccount};
 use kube::api::ObjectMeta;
 
 use crate::observe::{Change, Key, Object, Typed};
+use crate::ownership::wake_self;
 use crate::plan::{Controller, Pass, Plan, Step};
 use crate::values::set;
-use crate::workloads::ownership::wake_self;
 
 pub(crate) const SERVICE_ACCOUNTS: Controller = Controller {
     names: &["serviceaccount-controller", "serviceaccount"],

@@ -36,13 +36,13 @@ fn plan(pass: &Pass, plan: &mut Plan) {
     let kinds = || world.kinds().filter(|kind| kind.namespaced);
     let contents: Vec<_> = kinds().flat_map(|kind| world.objects(kind, name)).collect();
 
-    if contents.is_empty() && world.discovered().is_some() {
+    if contents.is_empty() && world.knows_every_kind() {
         plan.push(Step::new(Key::of::<Event>(name, ""), Action::DeleteAll));
         plan.extend(kinds().map(|kind| Step::expect(kind.clone().key(name, ""), Expectation::Empty)));
         let finalized = Namespace { spec: Some(NamespaceSpec { finalizers: non_empty(others) }), ..namespace.clone() };
         return plan.push(Step::new(namespace.key(), Action::Finalize(json!(finalized))));
     }
-    if world.discovered().is_none() {
+    if !world.knows_every_kind() {
         plan.revisit(after(pass.now, 1));
     }
     // Pods go first, so that none runs without its network policies or configuration.
@@ -63,7 +63,7 @@ fn status(pass: &Pass, namespace: &Namespace, contents: &[&dyn Object]) -> Names
         (
             ["NamespaceDeletionDiscoveryFailure", "ResourcesDiscovered", "DiscoveryFailed"],
             "All resources successfully discovered",
-            pass.world.discovered().is_none().then(|| "Discovery failed for some groups".into()),
+            (!pass.world.knows_every_kind()).then(|| "Discovery failed for some groups".into()),
         ),
         (
             ["NamespaceDeletionContentFailure", "ContentDeleted", "ContentDeletionFailed"],

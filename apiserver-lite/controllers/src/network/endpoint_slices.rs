@@ -8,9 +8,9 @@ use kube::api::ObjectMeta;
 use super::backends::{self, Backends, HEADLESS_LABEL};
 use super::packing::{Groups, Packer};
 use crate::observe::{Change, Key, Object, Term, World};
+use crate::ownership::wake_self;
 use crate::plan::{Controller, Pass, Plan};
 use crate::pods;
-use crate::workloads::ownership::wake_self;
 
 pub(crate) const ENDPOINT_SLICES: Controller = Controller {
     names: &["endpointslice-controller", "endpointslice"],

@@ -7,8 +7,8 @@ use kube::api::ObjectMeta;
 use super::backends::{Family, Port};
 use super::packing::{Groups, Packer};
 use crate::observe::{Change, Key, Object, World};
+use crate::ownership::wake_self;
 use crate::plan::{Controller, Pass, Plan};
-use crate::workloads::ownership::wake_self;
 
 pub(crate) const MIRRORING: Controller = Controller {
     names: &["endpointslice-mirroring-controller", "endpointslicemirroring"],

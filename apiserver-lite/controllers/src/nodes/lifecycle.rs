@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{condition, is_ready, taints};
 use crate::conditions::{self, Condition};
 use crate::observe::{Change, Key, Object, Term, World};
-use crate::plan::{Controller, Pass, Plan, Step};
+use crate::plan::{Controller, Expectation, Pass, Plan, Step};
 use crate::values::{after, non_empty};
 
 pub(crate) const NODE_LIFECYCLE: Controller = Controller {
@@ -58,6 +58,9 @@ fn plan(pass: &Pass, plan: &mut Plan) {
     if deadline > pass.now {
         plan.revisit(deadline);
     } else if let Some(step) = mark_unknown(node, pass.now) {
+        // The silence could be our own watch's.
+        let lease = pass.world.get::<Lease>(LEASE_NAMESPACE, node.name());
+        plan.extend(lease.map(|it| Step::expect(it.key(), Expectation::Version(it.metadata.resource_version.clone()))));
         return plan.push(step);
     }
 

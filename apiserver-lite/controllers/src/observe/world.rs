@@ -10,27 +10,37 @@ use super::cache::Cache;
 use super::{Change, Key, Kind, Object, Observation, Progress, Term, Typed};
 
 /// The cluster as last seen. It may lag, but never behind the writes made earlier for the key being planned.
-#[derive(Default)]
 pub(crate) struct World {
     caches: BTreeMap<Kind, Cache>,
-    /// When the set of kinds was last learnt in full. `None` while some may be missing.
+    /// When discovery last altered the set of kinds. `None` until it has first been read.
     discovered: Option<Timestamp>,
+    /// False while an aggregated API may have kinds that discovery could not list.
+    knows_every_kind: bool,
     /// The last time that the API server did not answer. Others' silence before then proves nothing.
     pub last_outage: Timestamp,
 }
 
 impl World {
+    /// Empty caches for the kinds that are known before discovery.
+    pub(crate) fn new(kinds: impl IntoIterator<Item = Kind>) -> Self {
+        let caches = kinds.into_iter().map(|kind| (kind, Cache::default())).collect();
+        Self { caches, discovered: None, knows_every_kind: false, last_outage: Timestamp::UNIX_EPOCH }
+    }
+
     pub(crate) fn apply(&mut self, observation: Observation, now: Timestamp) -> Vec<Change> {
         match observation {
             Observation::Event(kind, event) => {
                 self.caches.get_mut(&kind).map(|cache| cache.apply(event, now)).unwrap_or_default()
             }
             Observation::Kinds { kinds, complete } => {
+                if self.discovered.is_none() || !self.kinds().eq(&kinds) {
+                    self.discovered = Some(now);
+                }
+                self.knows_every_kind = complete;
                 self.caches.retain(|kind, _| kinds.contains(kind));
                 for kind in kinds {
                     self.caches.entry(kind).or_default();
                 }
-                self.discovered = complete.then_some(now);
                 Vec::new()
             }
         }
@@ -42,6 +52,10 @@ impl World {
 
     pub(crate) fn discovered(&self) -> Option<Timestamp> {
         self.discovered
+    }
+
+    pub(crate) fn knows_every_kind(&self) -> bool {
+        self.knows_every_kind
     }
 
     pub(crate) fn is_listed(&self, kind: &Kind) -> bool {

@@ -42,7 +42,7 @@ pub(crate) struct Cluster {
 impl Default for Cluster {
     fn default() -> Self {
         let now = "2030-01-01T00:00:00Z".parse().unwrap();
-        let mut world = World::default();
+        let mut world = World::new([]);
         let mut kinds = Watches::typed_kinds();
         kinds.insert(decode(&object("Widget", "", json!({}))).kind());
         world.apply(Observation::Kinds { kinds: kinds.clone(), complete: true }, now);
@@ -186,10 +186,9 @@ impl Cluster {
                 .filter_map(|outcome| outcome.revisit)
                 .fold(end, Ord::min)
                 .max(after(self.now, 1));
-            for name in self.names("Node").into_iter().filter(|name| !self.silent_nodes.contains(name)) {
-                let metadata =
-                    json!({"namespace": "kube-node-lease", "resourceVersion": self.now.as_second().to_string()});
-                self.store.log.push((object("Lease", &name, json!({"metadata": metadata})), false));
+            for name in self.names("Node").iter().filter(|name| !self.silent_nodes.contains(name)) {
+                let (metadata, renewed) = (json!({"namespace": "kube-node-lease"}), format!("{:.6}", self.now));
+                self.store.put(object("Lease", name, json!({"metadata": metadata, "spec": {"renewTime": renewed}})));
             }
             self.settle();
         }

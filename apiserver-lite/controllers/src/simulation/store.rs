@@ -34,6 +34,9 @@ impl Store {
             Action::Delete { options, .. } => meets(&options["preconditions"]).map(|old| deleted(old, options, now)),
             Action::Finalize(body) => meets(&body["metadata"]).map(|_| body.clone()),
             Action::DeleteAll => return true,
+            Action::Expect(Expectation::Version(version)) => {
+                return old.is_none() || meets(&json!({"resourceVersion": version})).is_some();
+            }
             Action::Expect(Expectation::Absent) => return old.is_none(),
             Action::Expect(Expectation::Gone(uid)) => return meets(&json!({"uid": uid})).is_none(),
             Action::Expect(Expectation::Alive(uid)) => {
@@ -53,7 +56,7 @@ impl Store {
         object
     }
 
-    fn put(&mut self, mut object: Value) {
+    pub(super) fn put(&mut self, mut object: Value) {
         let key = decode(&object).key();
         if self.objects.get(&key) == Some(&object) {
             return;

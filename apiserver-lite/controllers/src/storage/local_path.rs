@@ -6,9 +6,9 @@ use serde_json::json;
 
 use super::{DEFAULT_CLASS, PROVISIONED_BY, SELECTED_NODE, class_of, reclaim_policy, volume_name, volume_phase};
 use crate::observe::{Change, Key, Object, World};
+use crate::ownership::{controller_key, wake_self};
 use crate::plan::{Controller, Pass, Plan, Step};
 use crate::pods;
-use crate::workloads::ownership::{controller_key, wake_self};
 
 pub(crate) const LOCAL_PATH: Controller =
     Controller { names: &["local-path-provisioner"], component: "local-path-provisioner", serial: false, wake, plan };

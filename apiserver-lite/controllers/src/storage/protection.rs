@@ -3,9 +3,9 @@
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
 
 use crate::observe::{Change, Key, Object, Term, World};
+use crate::ownership::wake_self;
 use crate::plan::{Controller, Pass, Plan, Step};
 use crate::pods;
-use crate::workloads::ownership::wake_self;
 
 pub(crate) const CLAIM_PROTECTION: Controller = Controller {
     names: &["persistentvolumeclaim-protection-controller", "pvc-protection"],

@@ -9,10 +9,10 @@ use k8s_openapi::api::core::v1::{
 use keelson_conventions::{is_ready, is_terminal, pod_fits_node, tolerates};
 
 use super::BURST;
-use super::ownership::{claim, wake_owners, wake_self};
 use super::revisions::{History, REVISION_LABEL};
 use crate::nodes::taints;
 use crate::observe::{Change, Key, Object, World};
+use crate::ownership::{claim, wake_owners, wake_self};
 use crate::plan::{Controller, Pass, Plan};
 use crate::pods::{self, Availability};
 use crate::values::{Round, after, count, length, non_zero, set, share};

@@ -9,9 +9,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition as BudgetConditio
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use keelson_conventions::is_ready;
 
-use super::ownership::wake_self;
 use crate::conditions::{self, Condition};
 use crate::observe::{Change, Key, Object, World};
+use crate::ownership::wake_self;
 use crate::plan::{Controller, Pass, Plan, Step};
 use crate::pods;
 use crate::values::{Round, after, count, share};

@@ -5,7 +5,6 @@ mod daemon_set;
 mod deployment;
 mod disruption;
 mod job;
-pub(crate) mod ownership;
 mod replica_set;
 mod revisions;
 mod stateful_set;

@@ -8,9 +8,9 @@ use keelson_conventions::is_ready;
 use serde_json::json;
 
 use super::BURST;
-use super::ownership::{claim, wake_owners, wake_self};
 use crate::conditions::{self, Condition};
 use crate::observe::{Change, Key, Object, Term, Typed, World};
+use crate::ownership::{claim, wake_owners, wake_self};
 use crate::plan::{Controller, Pass, Plan};
 use crate::pods::{self, Availability};
 use crate::values::{count, length, non_zero};

@@ -6,8 +6,8 @@ use k8s_openapi::apimachinery::pkg::runtime::RawExtension;
 use kube::api::ObjectMeta;
 use serde_json::{Value, json};
 
-use super::ownership::claim;
 use crate::observe::Object;
+use crate::ownership::claim;
 use crate::plan::{Pass, Plan, Step};
 use crate::values::{NAME_ALPHABET, length, set};
 

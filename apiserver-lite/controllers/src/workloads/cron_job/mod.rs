@@ -10,8 +10,8 @@ use kube::api::ObjectMeta;
 
 use self::schedule::Schedule;
 use super::job::ending;
-use super::ownership::{wake_owners, wake_self};
 use crate::observe::{Change, Key, Object, World};
+use crate::ownership::{wake_owners, wake_self};
 use crate::plan::{Controller, Pass, Plan, Step};
 use crate::values::{after, length, non_empty, set};
 

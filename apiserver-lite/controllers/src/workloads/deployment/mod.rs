@@ -12,9 +12,9 @@ use kube::api::ObjectMeta;
 use serde_json::json;
 
 use self::sizing::{Limits, Size, Sizes};
-use super::ownership::{claim, controller_key, wake_owners, wake_self};
 use super::revisions;
 use crate::observe::{Change, Key, Object, World};
+use crate::ownership::{claim, controller_key, wake_owners, wake_self};
 use crate::plan::{Controller, Pass, Plan, Step};
 use crate::values::{length, non_zero, set};
 

@@ -13,9 +13,9 @@ use keelson_conventions::{is_ready, is_terminal};
 
 use self::identity::Identity;
 use super::BURST;
-use super::ownership::{claim, wake_owners, wake_self};
 use super::revisions::{History, REVISION_LABEL};
 use crate::observe::{Change, Key, Object, World};
+use crate::ownership::{claim, wake_owners, wake_self};
 use crate::plan::{Controller, Pass, Plan, Step};
 use crate::pods::{self, Availability};
 use crate::values::{Round, count, length, non_zero, share};

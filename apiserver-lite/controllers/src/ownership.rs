@@ -25,7 +25,7 @@ pub(crate) fn controller_key<Owner: Typed>(child: &dyn Object) -> Option<Key> {
 }
 
 /// Plans adoptions and releases, and returns what `owner` has after them. `belongs` narrows the owner's selector.
-pub(super) fn claim<'w, Child: Typed>(
+pub(crate) fn claim<'w, Child: Typed>(
     pass: &Pass<'w>,
     owner: &'w dyn Object,
     belongs: impl Fn(&Child) -> bool,
