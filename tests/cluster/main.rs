@@ -6,5 +6,6 @@ mod bad_input;
 mod bench;
 mod egress;
 mod fixture;
+mod kubelet;
 mod lifecycle;
 mod pulls;
