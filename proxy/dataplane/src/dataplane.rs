@@ -108,6 +108,12 @@ pub trait Dataplane: Send {
     /// read the whole state. The caller answers `false` with a `sync`.
     fn is_intact(&mut self) -> Result<bool>;
 
+    /// True only if it is certain that no other program has changed anything since the last call or `sync`. That spares
+    /// the caller its periodic `read`, which holds up changes.
+    fn is_untouched(&mut self) -> bool {
+        false
+    }
+
     /// The table as the kernel has it, never from memory: equal to what was applied unless somebody changed it. Empty
     /// when absent or draining.
     fn read(&mut self) -> Result<Frontends>;

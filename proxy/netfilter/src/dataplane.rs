@@ -6,6 +6,8 @@ use keelson_dataplane::{
     Change, Dataplane, Error, Family, FrontendKey, Frontends, KernelEntry, Mode, Presence, Rejected, Result, Settings,
 };
 
+use crate::generation::Seal;
+use crate::netlink::Socket;
 use crate::{conntrack, loopback};
 
 /// One mode's rules for one address family. The methods mean what they mean on [`Dataplane`].
@@ -19,6 +21,7 @@ pub trait Ruleset: Send {
     fn sync(&mut self, settings: &Settings, frontends: Frontends) -> Result<()>;
     fn apply(&mut self, settings: &Settings, changes: &[&Change]) -> Result<()>;
     fn is_intact(&mut self) -> Result<bool>;
+    fn is_all_in_nf_tables(&self) -> bool;
     fn read(&mut self) -> Result<Frontends>;
     fn entries(&mut self, key: &FrontendKey) -> Result<Vec<KernelEntry>>;
     /// Leaves only a NAT hook, without which conntrack would stop translating the flows that it has.
@@ -39,6 +42,8 @@ pub struct Netfilter<R: Ruleset> {
     halves: [Half<R>; 2],
     settings: Settings,
     on_loopback: BTreeSet<FrontendKey>,
+    seal: Seal,
+    socket: Socket,
 }
 
 impl<R: Ruleset> Default for Netfilter<R> {
@@ -50,7 +55,14 @@ impl<R: Ruleset> Default for Netfilter<R> {
 impl<R: Ruleset> Netfilter<R> {
     pub fn new(options: R::Options) -> Self {
         let halves = Family::ALL.map(|family| Half { family, rules: R::new(family, options), in_use: false });
-        Self { options, halves, settings: Settings::default(), on_loopback: BTreeSet::new() }
+        Self {
+            options,
+            halves,
+            settings: Settings::default(),
+            on_loopback: BTreeSet::new(),
+            seal: Seal::default(),
+            socket: Socket::netfilter(),
+        }
     }
 
     /// Whether `route_localnet` is on for the sake of the rules in the kernel, whichever process wrote them.
@@ -102,6 +114,7 @@ impl<R: Ruleset> Dataplane for Netfilter<R> {
     }
 
     fn sync(&mut self, settings: &Settings, frontends: &Frontends) -> Result<Vec<Rejected>> {
+        self.seal.holds(&mut self.socket);
         let routed_loopback = self.routes_loopback();
         self.settings = settings.clone();
         self.on_loopback = frontends.keys().copied().filter(loopback::needs_routing).collect();
@@ -149,6 +162,11 @@ impl<R: Ruleset> Dataplane for Netfilter<R> {
             }
         }
         Ok(true)
+    }
+
+    fn is_untouched(&mut self) -> bool {
+        self.halves.iter().all(|half| !half.in_use || half.rules.is_all_in_nf_tables())
+            && self.seal.holds(&mut self.socket)
     }
 
     fn read(&mut self) -> Result<Frontends> {

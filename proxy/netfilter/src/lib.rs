@@ -6,6 +6,7 @@
 
 mod conntrack;
 mod dataplane;
+mod generation;
 mod iptables;
 mod ipvs;
 mod loopback;

@@ -206,16 +206,15 @@ impl Engine {
     fn is_whole(&mut self, audit: bool) -> Result<bool> {
         let active = self.dataplanes.active()?;
         let expected = |change: &Change| self.rejected.contains(&change.key);
-        Ok(active.is_intact()? && (!audit || diff(&active.read()?, self.model.table()).iter().all(expected)))
+        Ok(active.is_intact()?
+            && (!audit || active.is_untouched() || diff(&active.read()?, self.model.table()).iter().all(expected)))
     }
 
     /// Brings the kernel up to date with the model.
     fn program(&mut self) {
         let started = Instant::now();
         let settled = self.model.settle();
-        for (owner, message) in settled.warnings {
-            self.warn(Some(owner), "PartlyProxied", message);
-        }
+        self.warn_owners(settled.warnings);
         let settings = self.model.settings();
         let outcome = match self.kernel {
             Kernel::Failing => None,
@@ -312,13 +311,13 @@ impl Engine {
 
     fn switch(&mut self) {
         self.switch_failure = None;
-        let old = self.dataplanes.mode();
+        let (old, mut warnings) = (self.dataplanes.mode(), Vec::new());
         let outcome = match self.wanted_mode() {
             Ok(mode) if mode == old => return,
             Ok(mode) => {
                 // The new mode gets the whole table, so what its choice changes in there is of no interest.
                 self.model.set_mode(mode);
-                self.model.settle();
+                warnings = self.model.settle().warnings;
                 self.dataplanes.switch(mode, &self.model.settings(), self.model.table())
             }
             Err(error) => Err(error),
@@ -329,6 +328,7 @@ impl Engine {
         self.retire();
         match outcome {
             Ok(()) => {
+                self.warn_owners(warnings);
                 self.rejected.clear();
                 self.settings = Some(self.model.settings());
                 self.kernel = Kernel::InStep;
@@ -377,6 +377,10 @@ impl Engine {
             self.health.set_mode(mode);
             self.send(Output::Report(Report::Status { mode, draining }));
         }
+    }
+
+    fn warn_owners(&self, warnings: Vec<(Owner, String)>) {
+        warnings.into_iter().for_each(|(owner, message)| self.warn(Some(owner), "PartlyProxied", message));
     }
 
     fn warn(&self, owner: Option<Owner>, reason: &'static str, message: String) {

@@ -8,7 +8,6 @@ mod saved;
 mod script;
 mod tree;
 
-use std::cell::Cell;
 use std::io::{self, Write};
 use std::process::{Command, Stdio};
 
@@ -19,15 +18,11 @@ use self::saved::Saved;
 use self::script::Script;
 use self::tree::Tree;
 use crate::dataplane::Ruleset;
+use crate::generation::{Seal, count_own_transaction};
 use crate::netlink::Socket;
 
 const NAT: &str = "nat";
 const FILTER: &str = "filter";
-
-thread_local! {
-/// The transactions that this thread has made through `iptables-restore`, in either family.
-static OWN_TRANSACTIONS: Cell<u32> = const { Cell::new(0) };
-}
 
 /// Our rules in the nat and filter tables of one family.
 pub struct Tables {
@@ -36,9 +31,8 @@ pub struct Tables {
     tree: Tree,
     /// The table, chain and text of rules that are gone if somebody flushed.
     witnesses: Vec<(&'static str, &'static str, String)>,
-    /// Where iptables runs on nf_tables, how many transactions others had made when our rules were last seen whole.
-    /// While that stands, no process need be started to look again.
-    whole_at: Option<u32>,
+    /// While it holds, no process need be started to look for the witnesses.
+    seal: Seal,
     on_nf_tables: bool,
     socket: Socket,
 }
@@ -57,15 +51,12 @@ impl Tables {
         Ok(Saved::parse(&self.run("-save", &["-t", table], "")?))
     }
 
-    fn foreign_transactions(&mut self) -> Option<u32> {
-        let all = self.on_nf_tables.then(|| crate::nftables::generation(&mut self.socket).ok())??;
-        Some(all.wrapping_sub(OWN_TRANSACTIONS.get()))
-    }
-
     fn restore(&mut self, table: &str, script: &Script) -> Result<()> {
         let Some(text) = script.text(table) else { return Ok(()) };
         self.run("-restore", &["--noflush", "--wait=5"], &text)?;
-        OWN_TRANSACTIONS.set(OWN_TRANSACTIONS.get().wrapping_add(1));
+        if self.on_nf_tables {
+            count_own_transaction();
+        }
         Ok(())
     }
 
@@ -116,7 +107,7 @@ impl Ruleset for Tables {
             installed: Frontends::new(),
             tree: Tree::new(),
             witnesses: Vec::new(),
-            whole_at: None,
+            seal: Seal::default(),
             on_nf_tables: false,
             socket: Socket::netfilter(),
         }
@@ -134,7 +125,7 @@ impl Ruleset for Tables {
 
     fn sync(&mut self, settings: &Settings, frontends: Frontends) -> Result<()> {
         self.on_nf_tables = self.run("", &["--version"], "")?.contains("nf_tables");
-        self.whole_at = self.foreign_transactions();
+        self.seal.holds(&mut self.socket);
         let saved = self.save(NAT)?;
         crate::check_format(saved.chains.keys(), rules::FORMAT_PREFIX)?;
 
@@ -175,18 +166,22 @@ impl Ruleset for Tables {
     }
 
     fn is_intact(&mut self) -> Result<bool> {
-        let foreign = self.foreign_transactions();
-        if foreign.is_some() && foreign == self.whole_at {
+        if self.on_nf_tables && self.seal.holds(&mut self.socket) {
             return Ok(true);
         }
+        let renewed = std::mem::take(&mut self.seal);
         for (table, chain, rule) in &self.witnesses {
             let exists = self.command().exists(table, chain, rule);
             if !exists.map_err(|error| Error::failed(format!("run {}", self.program("")), error.to_string()))? {
                 return Ok(false);
             }
         }
-        self.whole_at = foreign;
+        self.seal = renewed;
         Ok(true)
+    }
+
+    fn is_all_in_nf_tables(&self) -> bool {
+        self.on_nf_tables
     }
 
     fn read(&mut self) -> Result<Frontends> {

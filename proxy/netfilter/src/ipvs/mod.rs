@@ -180,6 +180,10 @@ impl Ruleset for Balancer {
         Ok(!flushed && self.table.is_intact()?)
     }
 
+    fn is_all_in_nf_tables(&self) -> bool {
+        false
+    }
+
     fn read(&mut self) -> Result<Frontends> {
         let mut frontends = self.table.read()?;
         for (key, frontend) in &mut frontends {

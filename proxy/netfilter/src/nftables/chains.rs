@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use keelson_dataplane::{Family, Masquerade, Protocol, Settings};
 
-use super::elements::{OUTSIDE_SLOTS, Set, remember_chain};
+use super::elements::{BYPASS_SLOT, OUTSIDE_SLOTS, Set, remember_chain};
 use super::expression::{Field, Step, Verdict};
 use super::shape::{Pick, Shape};
 use crate::{FORMAT, MASQUERADE_MARK};
@@ -196,8 +196,22 @@ impl Layout {
             let outside = self.not_pod().chain([Step::from_node().negated()]);
             rules.push(rule(format!("outside clients: {comment}"), outside.chain(steps)));
         }
-        rules.extend(Self::pick(shape.internal, 0, affinity));
+        let mut internal = Self::pick(shape.internal, 0, affinity);
+        if let (Some(_), Pick::Among(_)) = (self.ipvs, shape.internal) {
+            internal.insert(usize::from(affinity), Self::bypass_ipvs());
+        }
+        rules.extend(internal);
         rules
+    }
+
+    /// The node's own datagrams are not yet fragmented here, and IPVS drops what is larger than the backend's link.
+    fn bypass_ipvs() -> Rule {
+        let from_1_kib =
+            Step::Test { field: Field::UdpLength, mask: Some(vec![0xfc, 0]), value: vec![0, 0], equal: false };
+        let key = with(FRONTEND, Field::Random { first: BYPASS_SLOT, count: 1 });
+        let steps =
+            [Step::protocol(Protocol::Udp), from_1_kib, Step::from_node(), Step::Translate { key, map: Set::Backends }];
+        rule("translate a large first datagram of the node without IPVS", steps)
     }
 
     fn pick(pick: Pick, first: u32, affinity: bool) -> Vec<Rule> {

@@ -14,6 +14,9 @@ use crate::netlink::{ip_from, octets};
 /// The slot of the first backend for outside clients, where these have their own.
 pub(super) const OUTSIDE_SLOTS: u32 = 1_000_000;
 
+/// In a table that leads to IPVS, the slot of a real backend for the datagrams that IPVS would refuse.
+pub(super) const BYPASS_SLOT: u32 = 2 * OUTSIDE_SLOTS;
+
 /// The type of one part of a key or a value.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Part {

@@ -52,16 +52,22 @@ fn kind(operation: i32) -> u16 {
 pub(super) struct Transaction {
     writer: Writer,
     table: TableId,
+    is_empty: bool,
 }
 
 impl Transaction {
     pub(super) fn new(table: TableId) -> Self {
         let mut writer = Writer::default();
         writer.message(libc::NFNL_MSG_BATCH_BEGIN as u16, 0, 0, |_| {});
-        Self { writer, table }
+        Self { writer, table, is_empty: true }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.is_empty
     }
 
     fn push(&mut self, operation: i32, flags: u16, attributes: impl FnOnce(&mut Writer) -> &mut Writer) {
+        self.is_empty = false;
         let (family, name) = (family_number(self.table.family), self.table.name);
         self.writer.message(kind(operation), flags, family, |message| _ = attributes(message.text(OF_TABLE, name)));
     }

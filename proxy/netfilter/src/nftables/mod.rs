@@ -125,7 +125,12 @@ impl Table {
     }
 
     fn commit(&mut self, transaction: Transaction) -> Result<()> {
+        let is_empty = transaction.is_empty();
         let committed = transaction.commit(&mut self.socket);
+        // The kernel does not count a transaction that changes nothing.
+        if committed.is_ok() && !is_empty {
+            crate::generation::count_own_transaction();
+        }
         committed.map_err(|error| Error::failed(format!("change the nftables table {}", self.id.name), error))
     }
 
@@ -218,6 +223,10 @@ impl Ruleset for Table {
             }
             Ok(reader.rules()?.len() == rule_count)
         })
+    }
+
+    fn is_all_in_nf_tables(&self) -> bool {
+        true
     }
 
     fn read(&mut self) -> Result<Frontends> {

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use keelson_dataplane::{Frontend, FrontendKey};
+use keelson_dataplane::{Frontend, FrontendKey, Protocol};
 
 use super::chains::Shared;
-use super::elements::{Element, elements_of};
+use super::elements::{BYPASS_SLOT, Element, elements_of};
 use super::shape::Shape;
 
 /// Counts the frontends that need each shared thing.
@@ -105,7 +105,14 @@ impl Installed {
             self.chains.count(Shared::Remember(seconds), by);
         }
         entry.frontend.backends().for_each(|backend| self.hairpins.count(backend.ip, by));
-        elements_of(key, frontend)
+        let mut elements = elements_of(key, frontend);
+        if let ([backend, ..], Some(_), Protocol::Udp) =
+            (entry.frontend.internal.backends(), &entry.stand_in, key.protocol)
+        {
+            elements.push(Element::Backend { key, slot: BYPASS_SLOT, backend: *backend });
+            elements.sort_unstable();
+        }
+        elements
     }
 
     /// A few elements that are gone if somebody flushed a set.
