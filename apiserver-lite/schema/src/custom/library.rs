@@ -23,6 +23,8 @@ use super::formats;
 
 /// Gives back its argument, after charging for its elements.
 pub(super) const SPEND: &str = "@spend";
+/// Stands in for `matches`, which would not read its pattern as Go does.
+pub(super) const MATCHES: &str = "@matches";
 /// How many elements of lists and maps all the rules of one object may visit.
 const ALLOWANCE: i64 = 1_000_000;
 
@@ -129,6 +131,8 @@ fn declare(env: &mut Env) -> Result<(), cel::DeclarationError> {
         function "sets.intersects" (left, right) => shared(left, right)? > 0;
         function "sets.equivalent" (left, right) => (shared(left, right)?, shared(right, left)?) == (list(left)?.len(), list(right)?.len());
 
+        function "@matches" (text, pattern) => !find_all(text, pattern, 1)?.is_empty();
+        method "@matches" (text, pattern) => !find_all(text, pattern, 1)?.is_empty();
         method "find" (text, pattern) => find_all(text, pattern, 1)?.pop().unwrap_or_else(|| "".into());
         method "findAll" (text, pattern) => find_all(text, pattern, usize::MAX)?;
         method "findAll" (text, pattern, limit) => find_all(text, pattern, int(limit)?.try_into().unwrap_or(usize::MAX))?;

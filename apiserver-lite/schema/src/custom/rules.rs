@@ -172,6 +172,9 @@ fn prepare(expression: &mut IdedExpr, node: &Node, depth: u16) -> Result<(), Str
             if !library::declares(call) {
                 return Err(format!("undeclared reference to '{}'", call.func_name));
             }
+            if call.func_name == "matches" {
+                call.func_name = library::MATCHES.into();
+            }
             if let (operators::IN, [_, searched]) = (call.func_name.as_str(), call.args.as_mut_slice()) {
                 meter(searched);
             }

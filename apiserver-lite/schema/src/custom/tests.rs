@@ -136,6 +136,7 @@ fn rules_have_the_functions_and_spellings_of_kubernetes() {
         "quantity('1Gi').isGreaterThan(quantity('1G')) && quantity('500m').add(1).asApproximateFloat() == 1.5 && !isQuantity('x')",
         "isIP('::1') && ip('10.0.0.1').family() == 4 && cidr('10.0.0.0/8').containsIP('10.1.1.1') && !isCIDR('10.0.0.1')",
         "url('https://a.example:8/b').getHostname() == 'a.example' && 'a12'.find('[0-9]+') == '12' && 'a'.matches('^a$')",
+        r"'a-b'.matches(r'^[\w-]{1,253}$') && !matches('é', r'\w') && ''.matches('^$')",
         "type(self.namespace) == string && size(self.list) == 2",
     ] {
         let schema = json!({"type": "object", "properties": properties, RULES: [{"rule": rule}]});

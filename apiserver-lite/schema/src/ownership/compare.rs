@@ -113,7 +113,12 @@ impl Difference {
         let is_record =
             |name: &str| name == "managedFields" && shape.field(name).is_some_and(|field| field.number != 0);
         for name in names.filter(|name| wanted(name) && !is_record(name)) {
-            difference.attach(|| field_step(name), Self::of(shape.child(name), old.get(name), new.get(name)));
+            let mut child = Self::of(shape.child(name), old.get(name), new.get(name));
+            // To Go such a field was there before, as a null, so only what it now holds is new.
+            if !child.changed.children.is_empty() && shape.field(name).is_some_and(|field| field.always) {
+                child.changed.member = false;
+            }
+            difference.attach(|| field_step(name), child);
         }
         difference
     }

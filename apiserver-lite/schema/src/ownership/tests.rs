@@ -49,6 +49,16 @@ fn an_applier_owns_what_it_states_with_keys_defaulted() {
 }
 
 #[test]
+fn a_creator_owns_the_lists_that_it_adds_but_not_those_that_every_object_has() {
+    let live = updated(None, pod(json!({"containers": [{"name": "c"}], "volumes": [{"name": "v"}]})), writer("a"));
+    let spec = &owned(&live)["a"]["f:spec"];
+    assert_eq!(
+        [spec, &spec["f:containers"], &spec["f:volumes"]].map(|set| set.get(".").is_some()),
+        [false, false, true]
+    );
+}
+
+#[test]
 fn a_changed_value_conflicts_until_forced_and_an_equal_one_is_shared() {
     let live = applied(None, "first", json!({"hostname": "a", "subdomain": "s"}));
     let refusal = try_apply(Some(&live), "second", json!({"hostname": "b"}), false).unwrap_err();
