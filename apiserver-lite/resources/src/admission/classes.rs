@@ -115,7 +115,8 @@ pub(super) fn check_expansion(claim: &Value, old: Option<&Value>, cluster: &dyn 
         || cluster.get(STORAGE_CLASSES, "", class_of(claim)).is_some_and(|class| class.flag("allowVolumeExpansion"));
     if old.is_some_and(|old| size(claim) > size(old)) && !expandable() {
         return forbid(
-            "only dynamically provisioned pvc can be resized and the storageclass that provisions the pvc must support resize",
+            "only dynamically provisioned pvc can be resized \
+             and the storageclass that provisions the pvc must support resize",
         );
     }
     Ok(())

@@ -150,9 +150,13 @@ impl<'a> Subject<'a> {
     }
 
     fn must_be_among(&self, path: &str, allowed: &[&str]) -> Vec<String> {
+        self.setting_must_be_among(&format!("securityContext.{path}"), path, allowed)
+    }
+
+    fn setting_must_be_among(&self, setting: &str, path: &str, allowed: &[&str]) -> Vec<String> {
         let bad = |context: &Value| !context.lacks(path) && !allowed.contains(&context.text(path));
         let values = self.contexts().filter(|context| bad(context)).map(|context| context.text(path));
-        fault(self.holders(bad), &format!("must not set securityContext.{path} to {}", quoted(values.sorted().dedup())))
+        fault(self.holders(bad), &format!("must not set {setting} to {}", quoted(values.sorted().dedup())))
     }
 
     fn must_not_add(&self, allowed: &[&str]) -> Vec<String> {
@@ -175,8 +179,11 @@ impl<'a> Subject<'a> {
 }
 
 fn app_armor(subject: &Subject) -> Vec<String> {
-    let mut faults = subject.must_be_among("appArmorProfile.type", &["RuntimeDefault", "Localhost"]);
-    faults.iter_mut().for_each(|fault| *fault = fault.replace("securityContext.appArmorProfile.", "AppArmor profile "));
+    let mut faults = subject.setting_must_be_among(
+        "AppArmor profile type",
+        "appArmorProfile.type",
+        &["RuntimeDefault", "Localhost"],
+    );
     for (key, profile) in subject.pod.entries("metadata.annotations") {
         let allowed = matches!(profile.text(""), "" | "runtime/default") || profile.text("").starts_with("localhost/");
         if key.starts_with(APP_ARMOR_ANNOTATION) && !allowed {

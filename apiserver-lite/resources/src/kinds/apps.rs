@@ -1,7 +1,9 @@
 //! The workloads that keep pods running: Deployments, ReplicaSets, StatefulSets, DaemonSets and their relatives.
 
+use std::collections::BTreeSet;
+
 use keelson_conventions::names;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{pod, volume};
 use crate::check::Field;
@@ -229,15 +231,12 @@ fn selecting_workload(spec: &Field, kind: &str) {
 
 /// A StatefulSet's template with the volumes that its pods will get, so that mounts of them can be checked.
 fn with_claims(template: &Value, claims: &[Value]) -> Value {
-    let mut template = template.clone();
-    for name in claims.iter().map(Json::name) {
-        let volume = serde_json::json!({"name": name, "persistentVolumeClaim": {"claimName": name}});
-        match template.items_mut("spec.volumes").iter_mut().find(|own| own["name"] == name) {
-            Some(own) => *own = volume,
-            None => template.push("spec.volumes", volume),
-        }
-    }
-    template
+    let claimed: BTreeSet<_> = claims.iter().map(Json::name).collect();
+    let own = template.items("spec.volumes").iter().filter(|volume| !claimed.contains(volume.text("name"))).cloned();
+    let added = claimed.iter().map(|name| json!({"name": name, "persistentVolumeClaim": {"claimName": name}}));
+    let mut completed = template.clone();
+    completed.set("spec.volumes", own.chain(added).collect::<Value>());
+    completed
 }
 
 pub(super) fn selects_template(spec: &Field) {

@@ -85,6 +85,15 @@ fn ephemeral_containers_are_only_ever_added() {
 }
 
 #[test]
+fn an_app_armor_annotation_becomes_its_containers_field() {
+    let annotated =
+        pod("{metadata: {annotations: {container.apparmor.security.beta.kubernetes.io/main: localhost/web}}}");
+    let profile = create(annotated).unwrap()["spec"]["containers"][0].remove("securityContext.appArmorProfile");
+    assert_eq!(profile, json!({"type": "Localhost", "localhostProfile": "web"}));
+    assert!(!create(pod("{}")).unwrap()["spec"]["containers"][0].has("securityContext"));
+}
+
+#[test]
 fn only_a_pod_that_may_be_running_gets_time_to_stop() {
     let cases = [
         ("{}", None, 0),

@@ -1,5 +1,7 @@
 //! What the server itself writes into a pod, from its creation to its deletion.
 
+use std::collections::HashMap;
+
 use jiff::Timestamp;
 use keelson_conventions::QosClass;
 use serde_json::{Value, json};
@@ -56,12 +58,11 @@ fn adopt_app_armor_annotations(pod: &mut Value) {
         };
         (profile != *pod.at("spec.securityContext.appArmorProfile")).then_some((container, profile))
     };
-    let profiles: Vec<_> = pod.entries("metadata.annotations").into_iter().filter_map(profile).collect();
-    for (name, profile) in profiles {
-        for list in CONTAINER_LISTS {
-            for container in pod.slot("spec").items_mut(list).iter_mut().filter(|container| container["name"] == name) {
-                container.fill("securityContext.appArmorProfile", profile.clone());
-            }
+    let mut profiles: HashMap<_, _> = pod.entries("metadata.annotations").into_iter().filter_map(profile).collect();
+    for list in CONTAINER_LISTS {
+        for container in pod.slot("spec").items_mut(list) {
+            let profile = profiles.remove(container.text("name"));
+            container.fill("securityContext.appArmorProfile", profile);
         }
     }
 }

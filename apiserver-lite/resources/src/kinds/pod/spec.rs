@@ -61,6 +61,7 @@ pub(crate) fn template(template: &Field) {
 
 fn annotations(pod: &Field) {
     let annotations = pod.field("metadata.annotations");
+    let names: HashSet<_> = containers(pod.at("spec")).map(|container| container.text("name")).collect();
     for (key, value) in annotations.entries("") {
         let (annotation, text) = (annotations.key(key), value.text(""));
         if key == MIRROR && pod.lacks("spec.nodeName") {
@@ -68,7 +69,7 @@ fn annotations(pod: &Field) {
         } else if key == "controller.kubernetes.io/pod-deletion-cost" && text.parse::<i32>().is_err() {
             annotation.invalid("must be a 32bit integer");
         } else if let Some(name) = key.strip_prefix(APP_ARMOR_ANNOTATION) {
-            if !containers(pod.at("spec")).any(|container| container["name"] == name) {
+            if !names.contains(name) {
                 annotation.invalid_as(name, "container not found");
             }
             if !matches!(text, "" | "runtime/default" | "unconfined") && !text.starts_with("localhost/") {

@@ -1,5 +1,7 @@
 //! The few ways in which a pod may change once it exists.
 
+use std::collections::HashSet;
+
 use itertools::Itertools;
 use keelson_conventions::{QosClass, names};
 use serde_json::Value;
@@ -27,7 +29,8 @@ pub(super) fn pod(pod: &Field) {
     }
     deadline(&spec.field("activeDeadlineSeconds"));
     tolerations(&spec.field("tolerations"));
-    for gate in spec.each("schedulingGates").filter(|gate| !old.items("schedulingGates").contains(gate)) {
+    let gates: HashSet<_> = old.items("schedulingGates").iter().collect();
+    for gate in spec.each("schedulingGates").filter(|gate| !gates.contains(gate.value)) {
         let name = gate.text("name");
         gate.field("name").forbidden(format_args!("only deletion is allowed, but found new scheduling gate '{name}'"));
     }
@@ -72,8 +75,11 @@ fn deadline(deadline: &Field) {
 }
 
 fn tolerations(tolerations: &Field) {
-    let same = |a: &Value, b: &Value| ["key", "operator", "value", "effect"].iter().all(|field| a[field] == b[field]);
-    if !tolerations.before().items("").iter().all(|old| tolerations.items("").iter().any(|new| same(new, old))) {
+    fn identity(toleration: &Value) -> [&str; 4] {
+        ["key", "operator", "value", "effect"].map(|field| toleration.text(field))
+    }
+    let kept: HashSet<_> = tolerations.items("").iter().map(identity).collect();
+    if !tolerations.before().items("").iter().all(|old| kept.contains(&identity(old))) {
         tolerations.forbidden("existing toleration can not be modified except its tolerationSeconds");
     }
 }
