@@ -137,6 +137,20 @@ mod tests {
     }
 
     #[test]
+    fn a_change_of_readiness_is_dated_and_any_other_change_is_not() {
+        let trigger_time = |cluster: &Cluster| {
+            cluster.only("EndpointSlice")["metadata"]["annotations"]["endpoints.kubernetes.io/last-change-trigger-time"]
+                .clone()
+        };
+        let mut cluster = serving(json!({}));
+        let unready = json!({"type": "Ready", "status": "False", "lastTransitionTime": "2030-01-02T03:04:05Z"});
+        cluster.patch("Pod", "a", json!({"status": {"conditions": [unready]}}));
+        assert_eq!(trigger_time(&cluster), "2030-01-02T03:04:05Z");
+        cluster.patch("Pod", "a", json!({"metadata": {"labels": null}}));
+        assert_eq!(trigger_time(&cluster), Value::Null);
+    }
+
+    #[test]
     fn each_family_and_each_meaning_of_a_named_port_gets_its_own_slice() {
         let mut cluster = Cluster::with_nodes(1);
         cluster.create(service(json!({"ipFamilies": ["IPv4", "IPv6"], "ports": [{"port": 80, "targetPort": "http"}]})));

@@ -2,16 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointPort, EndpointSlice};
 use kube::api::ObjectMeta;
 
 use super::backends::{Family, Port};
 use crate::observe::{Change, Key, Object, Term, Typed, World};
 use crate::plan::{Pass, Plan, Step};
+use crate::pods;
 use crate::values::{non_empty, set};
 
 const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 const MANAGER_LABEL: &str = "endpointslice.kubernetes.io/managed-by";
+const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 
 /// Endpoints by what all those in one slice must share. A group with none still gets a slice.
 pub(super) type Groups = BTreeMap<(Family, Vec<Port>), Vec<Endpoint>>;
@@ -77,6 +80,7 @@ impl Packer {
                 .iter()
                 .flatten()
                 .for_each(|(name, value)| set(&mut wanted.metadata.annotations, name, value));
+            stamp_trigger_time(pass, slice, &mut wanted);
             plan.extend(Step::update(slice, &wanted));
         }
         plan.extend(unused.into_iter().chain(foreign).map(|slice| Step::delete(slice)));
@@ -104,6 +108,25 @@ impl Packer {
         }
         contents.extend(std::iter::from_fn(|| non_empty(unplaced.by_ref().take(self.slice_size).collect())));
         contents.into_iter().map(non_empty).collect()
+    }
+}
+
+/// Says when the readiness behind a change of endpoints changed: proxies measure their latency from then.
+fn stamp_trigger_time(pass: &Pass, old: &EndpointSlice, new: &mut EndpointSlice) {
+    if new.endpoints == old.endpoints {
+        return;
+    }
+    let serving = |endpoint: &Endpoint| endpoint.conditions.as_ref().and_then(|conditions| conditions.serving);
+    let known: BTreeSet<_> = old.endpoints.iter().map(|endpoint| (&endpoint.addresses, serving(endpoint))).collect();
+    let changed = new.endpoints.iter().filter(|endpoint| !known.contains(&(&endpoint.addresses, serving(endpoint))));
+    let times = changed.filter_map(|endpoint| {
+        let pod = pass.world.get::<Pod>(old.namespace(), endpoint.target_ref.as_ref()?.name.as_deref()?)?;
+        Some(pods::condition(pod, "Ready")?.last_transition_time.as_ref()?.0)
+    });
+    match (times.min(), &mut new.metadata.annotations) {
+        (Some(time), annotations) => set(annotations, TRIGGER_TIME, time),
+        (None, Some(annotations)) => drop(annotations.remove(TRIGGER_TIME)),
+        (None, None) => {}
     }
 }
 
