@@ -85,6 +85,7 @@ impl Site<'_> {
             Component::Network => self
                 .as_identity(own, Identity::Network)
                 .flag("node", self.host.to_string())
+                .flag("plugins", if self.spec.cni.is_some() { "standard" } else { "keelson" })
                 .flag("cni-conf-dir", settings::cni_folder(self.layout, self.host)),
             Component::Containerd => {
                 Invocation::of("containerd").flag("config", settings::containerd_file(self.layout, self.host))

@@ -96,6 +96,15 @@ pub(super) fn find(program: &Path) -> Option<PathBuf> {
     std::path::absolute(candidates.into_iter().find(runnable)?).ok()
 }
 
+/// The absolute path of a folder that holds the standard CNI plugins.
+pub(super) fn standard_plugins(folder: &Path) -> anyhow::Result<PathBuf> {
+    let folder = std::path::absolute(folder)?;
+    for plugin in ["ptp", "host-local", "loopback"] {
+        program(folder.join(plugin), "containernetworking-plugins")?;
+    }
+    Ok(folder)
+}
+
 pub(super) fn api_port(wanted: Option<u16>) -> anyhow::Result<u16> {
     let probe = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map(|_| port);
     match wanted {

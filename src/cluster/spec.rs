@@ -24,6 +24,8 @@ pub(super) struct Spec {
     pub(super) api_port: u16,
     pub(super) kubelet: Option<PathBuf>,
     pub(super) kube_proxy: Option<PathBuf>,
+    /// A folder of the standard CNI plugins, to use in place of Keelson's.
+    pub(super) cni: Option<PathBuf>,
     pub(super) offline: bool,
     pub(super) egress: bool,
     pub(super) registry_ports: Vec<u16>,
@@ -100,7 +102,7 @@ pub(super) mod tests {
     use super::*;
 
     const FIRST_FORMAT: &str = r#"{"format": 1, "nodes": 2, "proxyMode": "iptables", "ipFamily": "dual", "apiPort": 7443,
-        "kubelet": null, "kubeProxy": null, "offline": false, "egress": true, "registryPorts": [5000],
+        "kubelet": null, "kubeProxy": null, "cni": "/plugins", "offline": false, "egress": true, "registryPorts": [5000],
         "extraArguments": [{"component": "kubelet", "word": "--log-level=debug"}]}"#;
 
     pub(in crate::cluster) fn example() -> Spec {

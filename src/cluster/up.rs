@@ -42,6 +42,9 @@ pub(crate) struct Options {
     /// The OCI runtime, such as runc or crun
     #[arg(long, value_name = "PROGRAM", default_value = "runc")]
     runtime: PathBuf,
+    /// Wire pods with the standard CNI plugins in this folder, such as /usr/lib/cni, in place of Keelson's
+    #[arg(long, value_name = "DIR")]
+    cni: Option<PathBuf>,
     /// Do not pull images over the machine's network
     #[arg(long)]
     offline: bool,
@@ -80,6 +83,7 @@ impl Options {
             api_port: preflight::api_port(self.api_port)?,
             kubelet: program("kubelet", &self.kubelet)?,
             kube_proxy: program("kube-proxy", &self.kube_proxy)?,
+            cni: self.cni.as_deref().map(preflight::standard_plugins).transpose()?,
             offline: self.offline,
             egress: self.egress,
             registry_ports: self.registry_port.clone(),

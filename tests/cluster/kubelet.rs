@@ -20,10 +20,7 @@ fn pods_are_run_kept_and_removed_whatever_befalls_them() {
 }
 
 fn delete(cluster: &Cluster, name: &str) {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-        let api = keelson_client::connect(Some(&cluster.folder().join("kubeconfig")), "test").await.unwrap();
-        api.request::<Value>(http::Request::delete(format!("{PODS}/{name}")).body(Vec::new()).unwrap()).await.unwrap();
-    });
+    cluster.request(http::Request::delete(format!("{PODS}/{name}")).body(Vec::new()).unwrap());
 }
 
 fn container(name: &str, script: &str) -> Value {

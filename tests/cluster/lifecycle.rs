@@ -28,6 +28,13 @@ fn the_demo_answers_through_each_dataplane_and_down_leaves_nothing() {
 }
 
 #[test]
+fn the_demo_answers_with_the_standard_cni_plugins() {
+    let cluster = Cluster::up(&["--nodes", "1", "--cni", "/usr/lib/cni"]);
+    assert_mentions(&cluster.succeeds(&["demo"]), &["Hello from pod demo-"]);
+    assert_mentions(&cluster.succeeds(&["exec", "node-1", "--", "ip", "-br", "link"]), &["veth"]);
+}
+
+#[test]
 fn pods_have_names_and_both_families_across_nodes_and_no_way_out() {
     let cluster = Cluster::up(&["--ip-family", "dual"]);
     cluster.succeeds(&["demo"]);

@@ -75,9 +75,7 @@ fn images_come_from_a_local_and_a_remote_registry_given_the_pull_secret() {
     });
     cluster.create("/api/v1/namespaces/default/secrets", &secret);
     for host in hosts {
-        for (secrets, outcome) in
-            [(json!([]), "no basic auth credentials"), (json!([{"name": "login"}]), "\"running\"")]
-        {
+        for (secrets, outcome) in [(json!([]), "401 Unauthorized"), (json!([{"name": "login"}]), "\"running\"")] {
             let container = json!({"name": "idle", "image": format!("{host}/idle:1"), "imagePullPolicy": "Always"});
             let pod = json!({"metadata": {"generateName": "pull-"}, "spec": {"containers": [container], "imagePullSecrets": secrets}});
             let name = cluster.create("/api/v1/namespaces/default/pods", &pod)["metadata"]["name"].clone();

@@ -12,8 +12,8 @@ use anyhow::{Context, ensure};
 
 use crate::{packages, shell};
 
-/// Debian's kernels from 6.6 on, the first with TCX.
-const KERNEL_PACKAGES: &str = r"^linux-image-6\.(1[0-9]|[6-9])\.[0-9]+\+[a-z0-9+]+-amd64$";
+/// Debian's kernels from 6.7 on, as the eBPF mode needs.
+const KERNEL_PACKAGES: &str = r"^linux-image-6\.(1[0-9]|[7-9])\.[0-9]+\+[a-z0-9+]+-amd64$";
 /// What it takes to reach the shared files; the rest is loaded from there on demand.
 const EARLY_MODULES: [&str; 4] = ["virtio_pci", "9pnet_virtio", "9p", "overlay"];
 
@@ -113,7 +113,7 @@ impl Kernel {
             |name: &&str| name.split(['-', '.', '+']).filter_map(|part| part.parse().ok()).collect::<Vec<u32>>();
         let package = found.lines().filter_map(|line| line.split(' ').next()).max_by_key(numbers).map(String::from);
         package.context(
-            "apt offers no Debian kernel from 6.6 on; the guest needs Debian 12 or later, after `apt-get update`",
+            "apt offers no Debian kernel from 6.7 on; the guest needs Debian 12 or later, after `apt-get update`",
         )
     }
 

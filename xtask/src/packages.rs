@@ -11,6 +11,7 @@ use crate::shell;
 enum Sign {
     Program(&'static str),
     StaticProgram(&'static str),
+    File(&'static str),
 }
 
 pub(crate) struct Package {
@@ -35,6 +36,7 @@ pub(crate) const TO_RUN: &[Package] = &[
 const TO_TEST: &[Package] = &[
     package("iproute2", Sign::Program("ip"), "wires the tests' namespaces"),
     package("nftables", Sign::Program("nft"), "sets up egress, and shows the tests what is in the kernel"),
+    package("containernetworking-plugins", Sign::File("/usr/lib/cni/ptp"), "stands in for Keelson's CNI plugin"),
     package("slirp4netns", Sign::Program("slirp4netns"), "carries pods' egress"),
 ];
 
@@ -48,6 +50,7 @@ impl Package {
         let is_static = |path| Command::new("ldd").arg(path).output().is_ok_and(|listing| !listing.status.success());
         match self.sign {
             Sign::Program(name) => shell::find(name).is_some(),
+            Sign::File(path) => Path::new(path).exists(),
             Sign::StaticProgram(name) => shell::find(name).is_some_and(is_static),
         }
     }

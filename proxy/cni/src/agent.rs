@@ -12,7 +12,7 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Api, ResourceExt};
 use tracing::{info, warn};
 
-use crate::config::{DEFAULT_MTU, Network, Range, default_state_dir};
+use crate::config::{DEFAULT_MTU, Maker, Network, Range, default_state_dir};
 use crate::netlink::Netlink;
 use crate::routes::{self, Member};
 
@@ -30,6 +30,9 @@ pub struct Options {
     /// The folder from which the container runtime reads its network configuration
     #[arg(long, value_name = "DIR", default_value = "/etc/cni/net.d")]
     cni_conf_dir: PathBuf,
+    /// Whose CNI plugins the configuration names
+    #[arg(long, value_name = "MAKER", default_value = "keelson")]
+    plugins: Maker,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -96,12 +99,13 @@ async fn apply(netlink: &Netlink, members: &BTreeMap<String, Member>, options: &
     let ranges = own.pod_ranges.iter().copied().map(Range::try_from).collect::<Result<_, _>>()?;
     let network = Network { ranges, mtu: mtu.unwrap_or(DEFAULT_MTU), state_dir: default_state_dir() };
     let folder = &options.cni_conf_dir;
-    publish(folder, network).with_context(|| format!("cannot write the CNI configuration in {}", folder.display()))
+    publish(folder, &network.into_list(options.plugins))
+        .with_context(|| format!("cannot write the CNI configuration in {}", folder.display()))
 }
 
 /// The runtime watches the folder, so the file appears whole and only when it changes.
-fn publish(folder: &Path, network: Network) -> std::io::Result<()> {
-    let (path, text) = (folder.join("10-keelson.conflist"), format!("{:#}\n", network.into_list()));
+fn publish(folder: &Path, list: &serde_json::Value) -> std::io::Result<()> {
+    let (path, text) = (folder.join("10-keelson.conflist"), format!("{list:#}\n"));
     if std::fs::read_to_string(&path).is_ok_and(|present| present == text) {
         return Ok(());
     }

@@ -7,6 +7,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::netlink::Route;
+
 pub(crate) const SUPPORTED_VERSIONS: [&str; 4] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0"];
 pub(crate) const DEFAULT_MTU: u32 = 1500;
 
@@ -106,10 +108,27 @@ pub(crate) fn default_state_dir() -> PathBuf {
     "/run/keelson/cni".into()
 }
 
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub(crate) enum Maker {
+    Keelson,
+    /// The CNI project's ptp and host-local, which make the same kind of link
+    Standard,
+}
+
 impl Network {
     /// The file for the runtime's configuration folder.
-    pub(crate) fn into_list(self) -> Value {
-        json!({"cniVersion": "1.0.0", "name": "keelson", "plugins": [Plugin::Keelson(self)]})
+    pub(crate) fn into_list(self, maker: Maker) -> Value {
+        let plugin = match maker {
+            Maker::Keelson => json!(Plugin::Keelson(self)),
+            Maker::Standard => {
+                let ranges = Vec::from_iter(self.ranges.iter().map(|range| json!([{"subnet": range}])));
+                let routes = Vec::from_iter(
+                    self.ranges.iter().map(|range| json!({"dst": Route::default_via(range.gateway()).to})),
+                );
+                json!({"type": "ptp", "mtu": self.mtu, "ipam": {"type": "host-local", "ranges": ranges, "routes": routes}})
+            }
+        };
+        json!({"cniVersion": "1.0.0", "name": "keelson", "plugins": [plugin]})
     }
 }
 
@@ -151,7 +170,7 @@ pub(crate) mod tests {
     #[test]
     fn the_plugin_reads_what_the_agent_writes() {
         let network = || Network { ranges: vec![range("10.0.0.0/24")], mtu: 1400, state_dir: "/run/x".into() };
-        let mut entry = network().into_list()["plugins"][0].clone();
+        let mut entry = network().into_list(Maker::Keelson)["plugins"][0].clone();
         entry["cniVersion"] = "1.0.0".into();
         let request: Request = serde_json::from_value(entry).unwrap();
         assert!(matches!(request.plugin, Plugin::Keelson(read) if read == network()));
