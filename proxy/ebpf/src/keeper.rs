@@ -18,6 +18,10 @@ use crate::{Step, hooks};
 
 const ROUND: Duration = Duration::from_secs(3);
 
+/// Attaching holds the kernel's one lock for network configuration through a grace period. A network plugin that has
+/// just made a link needs that lock several times more, and its pod would wait.
+const SETTLE: Duration = Duration::from_millis(15);
+
 /// Dropping it ends the thread.
 pub(crate) struct Keeper {
     running: Option<(UnixStream, JoinHandle<()>)>,
@@ -60,7 +64,10 @@ fn keep(mut hooked: Hooked, subscription: &Subscription, stopped: &UnixStream) {
         if waits[0].any() == Some(true) {
             return;
         }
-        report(hooked.follow(subscription));
+        if waits[1].any() == Some(true) {
+            thread::sleep(SETTLE);
+            report(hooked.follow(subscription));
+        }
         if Instant::now() >= next_round {
             report(hooked.repair());
             report(sweeper.round(&hooked.pins, &hooked.maps));
