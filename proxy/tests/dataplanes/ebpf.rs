@@ -213,7 +213,8 @@ fn a_link_made_while_the_proxy_is_down_is_served(lab: &mut Lab) {
 }
 
 fn pods_on_a_bridge_are_served(lab: &mut Lab) {
-    let mut node = String::from("link add pods up type bridge mcast_snooping 0\n");
+    // Left to itself, the bridge would take the address of one port or the other.
+    let mut node = String::from("link add pods address 02:00:00:00:00:01 up type bridge mcast_snooping 0\n");
     node += "address add 10.244.1.1/24 dev pods\naddress add fd00:244::1/64 dev pods nodad\n";
     for pod in [Client, A] {
         let (link, [v4, v6]) = (pod.link(), Family::ALL.map(|family| pod.ip(family)));
@@ -223,7 +224,9 @@ fn pods_on_a_bridge_are_served(lab: &mut Lab) {
     lab.network.ip(Node, &node);
     [Client, A].into_iter().for_each(|pod| lab.await_link(pod));
     lab.sync(all_to(&usual_keys(), &[A]));
-    for (client, key) in each_client(&usual_keys()) {
+    // Answers to the node's own datagrams are lost here: docs/ebpf.md lists that limit.
+    let is_served = |(client, key): &(_, FrontendKey)| (*client, key.protocol) != (Node, Protocol::Udp);
+    for (client, key) in each_client(&usual_keys()).filter(is_served) {
         assert_eq!(lab.ask(client, key).host, A, "{client:?} to {key}");
     }
 }

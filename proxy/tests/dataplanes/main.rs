@@ -36,6 +36,7 @@ macro_rules! in_mode {
 
 mod ebpf;
 mod flows;
+mod ipvs;
 mod lab;
 mod lifecycle;
 mod programs;

@@ -56,8 +56,11 @@ fn sctp_is_carried(lab: &mut Lab) {
     let keys = Family::ALL.map(|family| (family, Protocol::Sctp)).map(|it| [cluster_ip(it, 1), node_port(it, 30080)]);
     lab.sync(all_to(&keys.concat(), &[A]));
     for (client, key) in each_client(&keys.concat()) {
+        // There the node sizes its packets for loopback, and no mode gets larger ones through.
+        let is_own_address = (client, key.ip) == (Node, Node.ip(key.family()));
+        let len = if is_own_address { 1000 } else { 3000 };
         // Bound, because an association otherwise lists all of its host's addresses, which no proxy translates.
-        assert_eq!(lab.dial_from_port(client, 0, key).transfer(lab, 3000).host, A, "{client:?} to {key}");
+        assert_eq!(lab.dial_from_port(client, 0, key).transfer(lab, len).host, A, "{client:?} to {key}");
     }
 }
 
