@@ -181,7 +181,11 @@ impl __sk_buff {
 
     /// Sends the packet, as it is, to its next hop on `link`.
     pub fn redirect(&self, link: u32) -> Verdict {
+        const PACKET_HOST: u32 = 0;
         self.set_index(TRANSLATED);
+        // On a bridge's port a packet for the node counts as another host's, and loopback would leave it so.
+        // SAFETY: the helper takes only a number.
+        unsafe { helpers::bpf_skb_change_type(self.raw(), PACKET_HOST) };
         // SAFETY: the helper takes no next hop with a length of zero.
         let verdict = unsafe { helpers::bpf_redirect_neigh(link, core::ptr::null_mut(), 0, 0) };
         if verdict == Verdict::Redirect as i64 { Verdict::Redirect } else { Verdict::Drop }

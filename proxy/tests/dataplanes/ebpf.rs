@@ -224,9 +224,7 @@ fn pods_on_a_bridge_are_served(lab: &mut Lab) {
     lab.network.ip(Node, &node);
     [Client, A].into_iter().for_each(|pod| lab.await_link(pod));
     lab.sync(all_to(&usual_keys(), &[A]));
-    // Answers to the node's own datagrams are lost here: docs/ebpf.md lists that limit.
-    let is_served = |(client, key): &(_, FrontendKey)| (*client, key.protocol) != (Node, Protocol::Udp);
-    for (client, key) in each_client(&usual_keys()).filter(is_served) {
+    for (client, key) in each_client(&usual_keys()) {
         assert_eq!(lab.ask(client, key).host, A, "{client:?} to {key}");
     }
 }
