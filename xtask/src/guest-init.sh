@@ -20,7 +20,8 @@ mkdir -p /guest/dev/pts /guest/dev/shm
 mount -t devpts devpts /guest/dev/pts
 ln -s /proc/self/fd /guest/dev/fd
 # Container file systems are overlays too, and cannot lie on one.
-for folder in dev/shm run var/lib; do mount -t tmpfs none "/guest/$folder"; done
+mkdir -p /guest/var/lib/keelson
+for folder in dev/shm run var/lib/keelson; do mount -t tmpfs none "/guest/$folder"; done
 mkdir /guest/run/exchange
 mount -t 9p -o trans=virtio,version=9p2000.L exchange /guest/run/exchange
 echo +cpu +cpuset +io +memory +pids >/guest/sys/fs/cgroup/cgroup.subtree_control
