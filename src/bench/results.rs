@@ -91,7 +91,7 @@ impl Results {
     }
 
     fn decode(bytes: &[u8]) -> anyhow::Result<Self> {
-        let document: Value = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))?;
+        let document: Value = serde_json::from_str(&keelson_conventions::decode_text(bytes)?)?;
         ensure!(
             document["format"] == FORMAT,
             "they have format {}, and this release knows format {FORMAT}",

@@ -81,8 +81,8 @@ impl Options {
 
 fn read_certificates(path: &Path) -> anyhow::Result<String> {
     let name = format!("--root-ca-file {}", path.display());
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {name}"))?;
+    let text = keelson_conventions::read_text(path).with_context(|| format!("cannot read {name}"))?;
     ensure!(text.contains("-----BEGIN CERTIFICATE-----"), "{name} holds no PEM certificate");
     ensure!(!text.contains("PRIVATE KEY-----"), "{name} holds a private key, which every pod could then read");
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    Ok(text.replace("\r\n", "\n"))
 }

@@ -1,8 +1,8 @@
 //! Manifests and configuration files, in YAML or JSON, as users save them.
 
-use std::borrow::Cow;
-
 use serde_json::Value;
+
+use crate::text::{EncodingError, decode_text};
 
 const MAX_BYTES: usize = 16 << 20;
 const MAX_YAML_DEPTH: usize = 64;
@@ -13,8 +13,8 @@ const MAX_YAML_NODES: usize = 250_000;
 pub enum DecodeError {
     #[error("the text is larger than {MAX_BYTES} bytes")]
     TooLarge,
-    #[error("the text is neither UTF-8 nor UTF-16, at line {line}")]
-    Encoding { line: usize },
+    #[error(transparent)]
+    Encoding(#[from] EncodingError),
     #[error("invalid JSON: {0}")]
     Json(serde_json::Error),
     #[error("invalid YAML: {0}")]
@@ -29,7 +29,7 @@ pub fn decode_documents(bytes: &[u8]) -> Result<Vec<Value>, DecodeError> {
         return Err(DecodeError::TooLarge);
     }
     let text = decode_text(bytes)?;
-    let text = text.trim_start_matches('\u{feff}');
+    let text = text.as_ref();
     let mut documents = if text.trim_start().starts_with(['{', '[']) {
         // YAML's flow style opens the same way, but what fails as both was most likely meant as JSON.
         let json: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
@@ -39,26 +39,6 @@ pub fn decode_documents(bytes: &[u8]) -> Result<Vec<Value>, DecodeError> {
     };
     documents.retain(|document| !document.is_null());
     Ok(documents)
-}
-
-/// Windows PowerShell saves redirected output as UTF-16 with a byte-order mark.
-fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, DecodeError> {
-    let unit: fn([u8; 2]) -> u16 = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            return str::from_utf8(bytes).map(Cow::Borrowed).map_err(|error| DecodeError::Encoding {
-                line: 1 + bytes.iter().take(error.valid_up_to()).filter(|byte| **byte == b'\n').count(),
-            });
-        }
-    };
-    let (pairs, odd_byte) = bytes.as_chunks();
-    let mut text = String::new();
-    let broken = |text: &str| DecodeError::Encoding { line: 1 + text.matches('\n').count() };
-    for character in char::decode_utf16(pairs.iter().copied().map(unit)) {
-        text.push(character.map_err(|_| broken(&text))?);
-    }
-    if odd_byte.is_empty() { Ok(text.into()) } else { Err(broken(&text)) }
 }
 
 fn decode_yaml(text: &str) -> Result<Vec<Value>, DecodeError> {

@@ -4,7 +4,7 @@ pub(crate) mod impersonation;
 pub(crate) mod service_account;
 mod token_file;
 
-use std::{fs, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
 use anyhow::Context;
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
@@ -73,7 +73,7 @@ pub(crate) struct Authenticator {
 impl Authenticator {
     pub(crate) fn new(options: &Options, clients: Option<Arc<dyn ClientCertVerifier>>) -> anyhow::Result<Self> {
         let read_tokens = |path: &Path| {
-            let parsed = || anyhow::Ok(TokenFile::parse(&fs::read_to_string(path)?)?);
+            let parsed = || anyhow::Ok(TokenFile::parse(&keelson_conventions::read_text(path)?)?);
             parsed().with_context(|| format!("cannot read the tokens in {}", path.display()))
         };
         let tokens = options.token_auth_file.as_deref().map(read_tokens).transpose()?.unwrap_or_default();

@@ -22,7 +22,7 @@ pub(crate) struct ParseError {
 impl TokenFile {
     pub(crate) fn parse(text: &str) -> Result<Self, ParseError> {
         let mut users = HashMap::new();
-        for (index, line) in text.trim_start_matches('\u{feff}').lines().map(str::trim).enumerate() {
+        for (index, line) in text.lines().map(str::trim).enumerate() {
             if line.is_empty() || line.starts_with('#') {
                 continue;
             }
@@ -76,7 +76,7 @@ mod tests {
 
     #[test]
     fn a_file_as_an_editor_saves_it_is_read() {
-        let file = TokenFile::parse("\u{feff}# people\r\n\r\nsecret,ann,1,\"dev, ops\"\r\nother, bob ,2\r\n").unwrap();
+        let file = TokenFile::parse("# people\r\n\r\nsecret,ann,1,\"dev, ops\"\r\nother, bob ,2\r\n").unwrap();
         assert_eq!(file.user("secret").unwrap().groups, ["dev", "ops", "system:authenticated"]);
         assert_eq!(file.user("other").unwrap().name, "bob");
         assert!(file.user("").is_none());

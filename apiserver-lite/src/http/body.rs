@@ -59,7 +59,7 @@ impl Payload {
     }
 
     pub(crate) fn json(&self) -> Result<Decoded> {
-        Ok(keelson_schema::decode_json(self.bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&self.bytes))?)
+        Ok(keelson_schema::decode_json(&self.bytes)?)
     }
 
     pub(crate) fn yaml(&self) -> Result<Decoded> {

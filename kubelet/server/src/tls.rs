@@ -66,7 +66,7 @@ fn certificates(path: &Path) -> Fallible<Vec<CertificateDer<'static>>> {
 }
 
 fn read_pem(path: &Path) -> Fallible<Vec<u8>> {
-    Ok(fs::read_to_string(path)?.trim_start_matches('\u{feff}').into())
+    Ok(keelson_conventions::read_text(path)?.into())
 }
 
 /// The key and the certificate share one file, so that a crash cannot leave them mismatched.

@@ -67,8 +67,8 @@ impl Entry {
     }
 }
 
-fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, String> {
-    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
+fn parse<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    serde_json::from_str(&keelson_conventions::decode_text(bytes).map_err(|error| error.to_string())?)
         .map_err(|error| format!("it is not a Docker configuration (line {}, column {})", error.line(), error.column()))
 }
 
