@@ -2,28 +2,27 @@
 
 use std::path::PathBuf;
 use std::process::{Command, Output};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
-
-use parking_lot::{Mutex, MutexGuard};
-use serde_json::Value;
 
 pub(crate) const KEELSON: &str = env!("CARGO_BIN_EXE_keelson");
 
-/// Only a test that is about to fail waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
-
-static MACHINE: Mutex<()> = Mutex::new(());
+/// Only a test that is about to fail waits this long. `KEELSON_TEST_PATIENCE` gives other seconds.
+fn patience() -> Duration {
+    Duration::from_secs(std::env::var("KEELSON_TEST_PATIENCE").map_or(120, |seconds| seconds.parse().unwrap()))
+}
 
 pub(crate) struct Cluster {
     pub(crate) name: String,
-    _alone: MutexGuard<'static, ()>,
 }
 
 impl Cluster {
     /// A name for a cluster that is not up yet.
     pub(crate) fn reserve() -> Self {
         assert!(nix::unistd::geteuid().is_root(), "these tests need root; `cargo xtask test` runs them with sudo");
-        Self { name: format!("test-{}", std::process::id()), _alone: MACHINE.lock() }
+        static MADE: AtomicU32 = AtomicU32::new(0);
+        // The fixed width keeps one name from being the start of another.
+        Self { name: format!("test-{}-{:03}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed)) }
     }
 
     pub(crate) fn up(options: &[&str]) -> Self {
@@ -50,20 +49,9 @@ impl Cluster {
         PathBuf::from("/var/lib/keelson").join(&self.name)
     }
 
-    pub(crate) fn get(&self, path: &str) -> Value {
-        self.request(http::Request::get(path).body(Vec::new()).unwrap())
-    }
-
-    pub(crate) fn create(&self, path: &str, object: &Value) -> Value {
-        let request = http::Request::post(path).header("content-type", "application/json");
-        self.request(request.body(object.to_string().into_bytes()).unwrap())
-    }
-
-    pub(crate) fn request(&self, request: http::Request<Vec<u8>>) -> Value {
-        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-            let api = keelson_client::connect(Some(&self.folder().join("kubeconfig")), "test").await.unwrap();
-            api.request(request).await.unwrap()
-        })
+    /// Runs a shell script on a host.
+    pub(crate) fn on(&self, host: &str, script: &str) -> String {
+        self.succeeds(&["exec", host, "--", "sh", "-c", script])
     }
 
     /// Whatever of this cluster is still on the machine.
@@ -122,7 +110,7 @@ pub(crate) fn eventually<T: std::fmt::Debug>(look: impl Fn() -> T, holds: impl F
         if holds(&seen) {
             return seen;
         }
-        assert!(began.elapsed() < PATIENCE, "still {seen:?}");
+        assert!(began.elapsed() < patience(), "still {seen:?}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }

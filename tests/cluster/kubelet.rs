@@ -5,14 +5,12 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::fixture::{Cluster, KEELSON, assert_mentions, eventually};
+use crate::pods::{PODS, container, idle, main_status, pod};
 
-const PODS: &str = "/api/v1/namespaces/default/pods";
-
-/// The cases share one node, which the demo has given an image that holds `/busybox`.
+/// The cases share one node.
 #[test]
 fn pods_are_run_kept_and_removed_whatever_befalls_them() {
-    let cluster = Cluster::up(&["--nodes", "1"]);
-    cluster.succeeds(&["demo"]);
+    let cluster = Cluster::with_busybox(&["--nodes", "1"]);
     a_static_pod_follows_its_manifest_and_not_its_mirror(&cluster);
     a_pod_survives_its_kubelet_and_its_sandbox_and_then_leaves_nothing(&cluster);
     a_pod_that_is_stuck_can_be_deleted(&cluster);
@@ -20,38 +18,11 @@ fn pods_are_run_kept_and_removed_whatever_befalls_them() {
 }
 
 fn delete(cluster: &Cluster, name: &str) {
-    cluster.request(http::Request::delete(format!("{PODS}/{name}")).body(Vec::new()).unwrap());
-}
-
-fn container(name: &str, script: &str) -> Value {
-    json!({"name": name, "image": "localhost/keelson/demo:1", "imagePullPolicy": "Never", "args": ["sh", "-c", script]})
-}
-
-/// A container that runs until it is asked to stop.
-fn idle(first: &str) -> Value {
-    container("main", &format!("{first}; trap exit TERM; /busybox sleep 3600 & wait"))
-}
-
-fn pod(name: &str, spec: Value) -> Value {
-    json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
-}
-
-/// Null while there is no such pod.
-fn find(cluster: &Cluster, name: &str) -> Value {
-    cluster.get(&format!("{PODS}?fieldSelector=metadata.name={name}"))["items"][0].clone()
-}
-
-fn main_status(pod: &Value) -> &Value {
-    &pod["status"]["containerStatuses"][0]
-}
-
-#[track_caller]
-fn ready(cluster: &Cluster, name: &str, also: impl Fn(&Value) -> bool) -> Value {
-    eventually(|| find(cluster, name), |pod| main_status(pod)["ready"] == true && also(pod))
+    cluster.delete(&format!("{PODS}/{name}"));
 }
 
 fn on_node(cluster: &Cluster, script: &str) -> String {
-    cluster.succeeds(&["exec", "node-1", "--", "sh", "-c", script])
+    cluster.on("node-1", script)
 }
 
 fn ids_in_runtime(uid: &str, kind: &str) -> String {
@@ -77,20 +48,20 @@ fn a_static_pod_follows_its_manifest_and_not_its_mirror(cluster: &Cluster) {
     let manifest = cluster.folder().join("node-1/manifests/web.json");
     let write = |first| fs::write(&manifest, pod("web", json!({"containers": [idle(first)]})).to_string()).unwrap();
     write("true");
-    let first = ready(cluster, "web-node-1", |_| true);
+    let first = cluster.ready_pod("web-node-1", |_| true);
 
     delete(cluster, "web-node-1");
-    let mirrored = ready(cluster, "web-node-1", |pod| pod["metadata"]["uid"] != first["metadata"]["uid"]);
+    let mirrored = cluster.ready_pod("web-node-1", |pod| pod["metadata"]["uid"] != first["metadata"]["uid"]);
     assert_eq!(main_status(&mirrored), main_status(&first));
 
     fs::write(&manifest, "spec: [").unwrap();
     eventually(|| cluster.succeeds(&["logs", "kubelet"]), |log| log.contains("web.json"));
-    assert_eq!(main_status(&find(cluster, "web-node-1")), main_status(&first));
+    assert_eq!(main_status(&cluster.find_pod("web-node-1")), main_status(&first));
 
     write("echo edited");
-    let edited = ready(cluster, "web-node-1", |pod| pod["spec"] != first["spec"]);
+    let edited = cluster.ready_pod("web-node-1", |pod| pod["spec"] != first["spec"]);
     fs::remove_file(&manifest).unwrap();
-    eventually(|| find(cluster, "web-node-1"), Value::is_null);
+    eventually(|| cluster.find_pod("web-node-1"), Value::is_null);
     for pod in [first, edited] {
         assert_no_trace(cluster, pod["metadata"]["annotations"]["kubernetes.io/config.hash"].as_str().unwrap());
     }
@@ -114,7 +85,7 @@ fn a_pod_survives_its_kubelet_and_its_sandbox_and_then_leaves_nothing(cluster: &
     let mut main = idle("true");
     main["startupProbe"] = json!({"exec": {"command": ["/busybox", "mkdir", "/only-once"]}});
     cluster.create(PODS, &pod("p", json!({"initContainers": [container("init", "true")], "containers": [main]})));
-    let started = ready(cluster, "p", |_| true);
+    let started = cluster.ready_pod("p", |_| true);
     let uid = started["metadata"]["uid"].as_str().unwrap();
     let steps = ["volumes", "sandbox", "network", "pull init", "create main", "start main", "startup main", "reported"];
     let trace = eventually(|| cluster.succeeds(&["trace", "pod", "p"]), |trace| trace.contains("reported"));
@@ -123,15 +94,15 @@ fn a_pod_survives_its_kubelet_and_its_sandbox_and_then_leaves_nothing(cluster: &
     cluster.succeeds(&["stop", "kubelet"]);
     cluster.create(PODS, &pod("witness", json!({"containers": [idle("true")]})));
     cluster.succeeds(&["start", "kubelet"]);
-    ready(cluster, "witness", |_| true);
-    assert_eq!(find(cluster, "p"), started, "not even the resource version may change");
+    cluster.ready_pod("witness", |_| true);
+    assert_eq!(cluster.find_pod("p"), started, "not even the resource version may change");
 
     on_node(cluster, &format!("ctr -n k8s.io tasks kill -s KILL $({})", ids_in_runtime(uid, "sandbox")));
-    let again = ready(cluster, "p", |pod| main_status(pod)["restartCount"] == 1);
+    let again = cluster.ready_pod("p", |pod| main_status(pod)["restartCount"] == 1);
     assert_eq!(again["status"]["initContainerStatuses"][0]["restartCount"], 1);
 
     delete(cluster, "p");
-    eventually(|| find(cluster, "p"), Value::is_null);
+    eventually(|| cluster.find_pod("p"), Value::is_null);
     assert_no_trace(cluster, uid);
 }
 
@@ -151,7 +122,7 @@ fn a_pod_that_is_stuck_can_be_deleted(cluster: &Cluster) {
             format!("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name={name},reason={event}");
         eventually(|| cluster.get(&events), |events| !events["items"][0].is_null());
         delete(cluster, name);
-        eventually(|| find(cluster, name), Value::is_null);
+        eventually(|| cluster.find_pod(name), Value::is_null);
         assert_no_trace(cluster, created["metadata"]["uid"].as_str().unwrap());
     }
 }

@@ -1,11 +1,16 @@
 //! The whole product, driven through its command line: real hosts, real containers, real packets. These need root.
 
 #![cfg(test)]
+#![allow(dead_code)]
 
+mod api;
 mod bad_input;
 mod bench;
 mod egress;
 mod fixture;
+#[path = "../../src/image.rs"]
+mod image;
 mod kubelet;
 mod lifecycle;
+mod pods;
 mod pulls;
