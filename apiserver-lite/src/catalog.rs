@@ -14,6 +14,7 @@ use crate::{
     json::{self, Json},
     status::{Result, Status},
     store::{Object, Revision, Store},
+    webhook::Converter,
 };
 
 pub(crate) const DEFINITIONS: &str = "customresourcedefinitions.apiextensions.k8s.io";
@@ -34,6 +35,13 @@ pub(crate) struct Definition {
     /// The `apiVersion` under which objects are stored.
     stored_as: String,
     json: Bytes,
+    conversion: Option<Arc<Conversion>>,
+}
+
+/// For a definition whose versions differ in more than their names.
+struct Conversion {
+    webhook: Converter,
+    storage: Arc<Kind>,
 }
 
 impl Kind {
@@ -63,6 +71,15 @@ impl Kind {
         self.definition.as_ref().is_some_and(|definition| definition.terminating)
     }
 
+    pub(crate) fn converter(&self) -> Option<&Converter> {
+        Some(&self.definition.as_ref()?.conversion.as_ref()?.webhook)
+    }
+
+    /// The kind as which objects are stored, if a webhook converts them.
+    pub(crate) fn converted_storage(&self) -> Option<&Self> {
+        Some(&self.definition.as_ref()?.conversion.as_ref()?.storage)
+    }
+
     /// Whether the stored bytes are already what this version serves.
     fn serves_as_stored(&self, object: &Object) -> bool {
         match &self.definition {
@@ -78,14 +95,20 @@ impl Kind {
         if self.serves_as_stored(object) { object.json.clone() } else { json::encode(&self.value(object)).into() }
     }
 
+    /// An object that needs a [`converter`](Self::converter) must have been through it.
     pub(crate) fn value(&self, object: &Object) -> Value {
-        let mut value = object.value();
+        let value = object.value();
         if self.serves_as_stored(object) {
             return value;
         }
         if self.definition.is_none() {
             return self.resource.from_stored(value);
         }
+        self.adopt(value)
+    }
+
+    /// Gives a custom object this version's name, fields and defaults.
+    pub(crate) fn adopt(&self, mut value: Value) -> Value {
         value.set(&["apiVersion"], self.resource.api_version());
         value.set(&["kind"], self.resource.kind.as_str());
         // What no longer fits the schema is still served, so that its owner can repair or delete it.
@@ -132,6 +155,14 @@ impl Catalog {
         self.builtin.iter().find(|row| row.resource.kind == kind && row.resource.api_version() == api_version).cloned()
     }
 
+    /// The rows that serve the same objects as this one.
+    pub(crate) fn equivalents(&self, store: &Store, kind: &Kind) -> Vec<Arc<Kind>> {
+        if kind.definition.is_none() {
+            return self.builtin.iter().filter(|row| row.collection() == kind.collection()).cloned().collect();
+        }
+        store.get(DEFINITIONS, "", kind.collection()).map(|stored| custom_kinds(&stored).to_vec()).unwrap_or_default()
+    }
+
     pub(crate) fn all(&self, store: &Store) -> Vec<Arc<Kind>> {
         let mut kinds = self.builtin.clone();
         for definition in store.snapshot(DEFINITIONS).iter("") {
@@ -142,26 +173,26 @@ impl Catalog {
 }
 
 /// The kinds that a stored definition serves. They are made once for each of its versions and hang on it, so
-/// there is no registry to keep in step: a definition serves from the moment that its write is acknowledged.
+/// there is no registry to keep in step: a definition serves from the moment that its write is acknowledged. The
+/// storage version comes first, as it can be read and written without a conversion.
 pub(crate) fn custom_kinds(stored: &Object) -> Arc<Vec<Arc<Kind>>> {
     stored.derived(|stored| {
         let value = stored.value();
-        if !definition::is_established(&value) {
+        let Some(storage) = Resource::stored_by(&value).filter(|_| definition::is_established(&value)) else {
             return Vec::new();
-        }
-        let storage = value["spec"]["versions"].items().iter().find(|version| version["storage"] == true);
-        let definition = Definition {
+        };
+        let mut definition = Definition {
             revision: stored.revision,
             json: stored.json.clone(),
             terminating: value.is_being_deleted(),
-            stored_as: format!(
-                "{}/{}",
-                value["spec"]["group"].text(),
-                storage.map_or("", |version| version["name"].text())
-            ),
+            stored_as: storage.api_version().to_owned(),
+            conversion: None,
         };
-        let rows = Resource::from_definition(&value).into_iter();
-        rows.map(|row| Kind::new(Cow::Owned(row), Some(definition.clone()))).collect()
+        let storage = Kind::new(Cow::Owned(storage), Some(definition.clone()));
+        definition.conversion = Converter::of(&value).map(|webhook| Arc::new(Conversion { webhook, storage }));
+        let mut rows = Resource::from_definition(&value);
+        rows.sort_by_key(|row| row.api_version() != definition.stored_as);
+        rows.into_iter().map(|row| Kind::new(Cow::Owned(row), Some(definition.clone()))).collect()
     })
 }
 

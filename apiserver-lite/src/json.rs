@@ -8,6 +8,8 @@ pub(crate) trait Json {
     fn text(&self) -> &str;
     /// The array's items, or none for anything else.
     fn items(&self) -> &[Value];
+    /// The strings among the array's items.
+    fn texts(&self) -> Vec<String>;
     fn time(&self) -> Option<Timestamp>;
     fn name(&self) -> &str;
     fn namespace(&self) -> &str;
@@ -25,6 +27,10 @@ impl Json for Value {
 
     fn items(&self) -> &[Value] {
         self.as_array().map_or(&[], Vec::as_slice)
+    }
+
+    fn texts(&self) -> Vec<String> {
+        self.items().iter().filter_map(Value::as_str).map(str::to_owned).collect()
     }
 
     fn time(&self) -> Option<Timestamp> {

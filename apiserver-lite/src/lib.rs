@@ -3,7 +3,7 @@
 //! A request comes in through `http`, gets a user (`authn`) and permission (`authz`), and `route` hands it on. Every
 //! resource, built in or custom, is a row of the `catalog` and takes the one pipeline in `rest`: decode, default,
 //! admit, validate, store. The `store` makes a write durable, then shares its one encoding with every reader and
-//! watcher. Logs, exec and proxying leave through `connect`.
+//! watcher. Logs, exec and proxying leave through `connect`, and calls to a `webhook` through `remote`.
 //!
 //! What a kind looks like and what it means are pure functions in `keelson-schema` and `keelson-resources`.
 
@@ -22,11 +22,13 @@ mod metrics;
 mod openapi;
 mod options;
 mod process;
+mod remote;
 mod rest;
 mod route;
 mod server;
 mod status;
 mod store;
+mod webhook;
 
 use std::{net::TcpListener, sync::Arc};
 

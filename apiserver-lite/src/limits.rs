@@ -10,5 +10,9 @@ pub(crate) const NESTING: usize = 100;
 pub(crate) const REQUEST_TIME: Duration = Duration::from_secs(60);
 /// How long a watcher may leave its events unread.
 pub(crate) const WATCH_STALL: Duration = Duration::from_secs(10);
+/// Requests that wait for one webhook.
+pub(crate) const REMOTE_CALLS: usize = 400;
+/// For what a webhook or an identity provider answers, beyond four times what it was sent.
+pub(crate) const REMOTE_ANSWER_BYTES: usize = 2 * BODY_BYTES;
 /// For a client's TLS handshake, and for reaching a kubelet or a pod.
 pub(crate) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);

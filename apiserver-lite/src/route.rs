@@ -45,24 +45,24 @@ async fn route(server: &Arc<Server>, peer: &Peer, mut request: Request, labels: 
         return Ok(response);
     }
     let user = user.ok_or_else(Status::unauthorized)?;
-    let Some(target) = Target::parse(request.uri().path())? else {
+    let Some(mut target) = Target::parse(request.uri().path())? else {
         return non_resource(server, &user, &query, request).await;
     };
     let verb = Verb::of(request.method(), &target, query.is_on("watch"))?;
     authorize(server, &user, verb, &target, &query)?;
-    let call = Call::new(Arc::clone(server), user, &target, query, request.headers())?;
+    let mut call = Call::new(Arc::clone(server), user, &target, query, request.headers())?;
     *labels = Labels::of(verb, &target);
     call.allow(verb)?;
     if let Some(connection) = connect::Kind::of(call.subresource) {
+        call.admit_connection(&mut target.rest).await?;
         return connect::serve(&call, connection, &target.rest, request).await;
     }
     if verb == Verb::Watch {
         return rest::watch(call, request.headers());
     }
-    let slot = take_slot(server, &call.user, verb.is_read())?;
+    call.slot = take_slot(server, &call.user, verb.is_read())?.into();
     let readable = readable(request.headers(), &call.query);
     let work = async move {
-        let _slot = slot;
         let response = rest::serve(call, verb, request).await?;
         match readable {
             Some(readable) => readable.rewrite(response).await,

@@ -20,7 +20,7 @@ pub(crate) struct Status(Box<Failure>);
 #[derive(Clone, Debug)]
 struct Failure {
     code: StatusCode,
-    reason: &'static str,
+    reason: String,
     message: String,
     /// `details` and `metadata`.
     more: Value,
@@ -32,8 +32,20 @@ pub(crate) fn violation(error: FieldError) -> Violation {
 }
 
 impl Status {
-    pub(crate) fn new(code: StatusCode, reason: &'static str, message: impl Display) -> Self {
-        Self(Box::new(Failure { code, reason, message: message.to_string(), more: json!({"metadata": {}}) }))
+    pub(crate) fn new(code: StatusCode, reason: &str, message: impl Display) -> Self {
+        let (reason, message) = (reason.to_owned(), message.to_string());
+        Self(Box::new(Failure { code, reason, message, more: json!({"metadata": {}}) }))
+    }
+
+    /// A refusal with the code, reason and details that another server gave for it.
+    pub(crate) fn relayed(status: &Value, message: String) -> Self {
+        let code = status["code"].as_u64().filter(|code| (400..600).contains(code));
+        let code = code.and_then(|code| StatusCode::from_u16(code as u16).ok()).unwrap_or(StatusCode::BAD_REQUEST);
+        let mut relayed = Self::new(code, status["reason"].text(), message);
+        if status["details"].is_object() {
+            relayed.0.more.set(&["details"], status["details"].clone());
+        }
+        relayed
     }
 
     pub(crate) fn bad_request(message: impl Display) -> Self {
@@ -179,7 +191,7 @@ impl Status {
 
     pub(crate) fn into_value(self) -> Value {
         let Failure { code, reason, message, more: mut status } = *self.0;
-        let fields = [("kind", "Status"), ("apiVersion", "v1"), ("status", "Failure"), ("reason", reason)];
+        let fields = [("kind", "Status"), ("apiVersion", "v1"), ("status", "Failure"), ("reason", &reason)];
         for (key, value) in fields {
             status.set(&[key], value);
         }

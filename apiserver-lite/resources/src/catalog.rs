@@ -8,7 +8,7 @@ use crate::Subresource::{
 };
 use crate::kinds::{
     apps, autoscaler, batch, certificate, config, definition, endpoints, event, limits, namespace, networking, node,
-    pod, review, role, scheduling, service, storage, volume,
+    pod, review, role, scheduling, service, storage, volume, webhook,
 };
 use crate::resource::View;
 use crate::rules::Rules;
@@ -50,6 +50,7 @@ fn core() -> Vec<Resource> {
 
 #[rustfmt::skip]
 fn named_groups() -> Vec<Resource> {
+    const ADMISSION: &str = "admissionregistration.k8s.io/v1";
     const AUTHENTICATION: &str = "authentication.k8s.io/v1";
     const AUTHORIZATION: &str = "authorization.k8s.io/v1";
     const NETWORKING: &str = "networking.k8s.io/v1";
@@ -88,6 +89,8 @@ fn named_groups() -> Vec<Resource> {
         row(STORAGE, "StorageClass", &storage::CLASS).short("sc").global().echoes_delete(),
         row(STORAGE, "VolumeAttachment", &storage::ATTACHMENT).global().with(&[Status]).needs_version().echoes_delete(),
         row(STORAGE, "VolumeAttributesClass", &storage::ATTRIBUTES_CLASS).short("vac").global().echoes_delete(),
+        row(ADMISSION, "MutatingWebhookConfiguration", &webhook::MUTATING).category("api-extensions").global().needs_version(),
+        row(ADMISSION, "ValidatingWebhookConfiguration", &webhook::VALIDATING).category("api-extensions").global().needs_version(),
         row("apiextensions.k8s.io/v1", "CustomResourceDefinition", &definition::DEFINITION).short("crd").short("crds").category("api-extensions").global().with(&[Status]).needs_version(),
         row("scheduling.k8s.io/v1", "PriorityClass", &scheduling::PRIORITY_CLASS).short("pc").global(),
         row("coordination.k8s.io/v1", "Lease", &node::LEASE).put_creates().needs_version(),

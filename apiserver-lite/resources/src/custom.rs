@@ -16,6 +16,12 @@ impl Resource {
         let served = definition.items("spec.versions").iter().filter(|version| version.flag("served"));
         served.map(|version| row(definition, version)).collect()
     }
+
+    /// The row of the version in which a definition's objects are stored, whether or not it is served.
+    pub fn stored_by(definition: &Value) -> Option<Self> {
+        let version = definition.items("spec.versions").iter().find(|version| version.flag("storage"))?;
+        Some(row(definition, version))
+    }
 }
 
 fn row(definition: &Value, version: &Value) -> Resource {

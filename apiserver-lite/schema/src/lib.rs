@@ -25,6 +25,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
+pub use self::custom::Condition;
 use self::custom::Definition;
 pub use self::error::{DecodeError, Dropped, PatchError, Violation};
 pub use self::json::decode_json;

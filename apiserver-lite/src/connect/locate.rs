@@ -15,6 +15,7 @@ use crate::{
     rest::Call,
     server::Server,
     status::{Result, Status, violation},
+    store::Store,
 };
 
 const KUBELET_PORT: u16 = 10250;
@@ -128,7 +129,7 @@ pub(super) fn proxied(call: &Call) -> Result<Destination> {
             let standard = if transport == Transport::Plain { 80 } else { 443 };
             (pod["status"]["podIP"].text().to_owned(), number()?.or(declared).unwrap_or(standard))
         }
-        _ => endpoint(call, name, wanted)?,
+        _ => pod_behind(call, name, wanted)?,
     };
     if !host.parse().is_ok_and(is_routable) {
         return Err(Status::bad_request("address not allowed"));
@@ -148,23 +149,46 @@ fn is_routable(address: IpAddr) -> bool {
 }
 
 /// A ready pod behind a service's port, which is given by name or number.
-fn endpoint(call: &Call, service: &str, wanted: &str) -> Result<(String, u16)> {
+fn pod_behind(call: &Call, service: &str, wanted: &str) -> Result<(String, u16)> {
     let (store, namespace) = (&call.server.store, call.namespace.as_str());
-    let spec = &call.server.find("services", namespace, service)?.value()["spec"];
+    // Whoever may write endpoints must not gain the server's view of the network, so only a pod's address counts.
+    let is_its_pods = |endpoint: &Value| {
+        let pod = store.get("pods", namespace, endpoint["targetRef"]["name"].text()).map(|pod| pod.value());
+        pod.is_some_and(|pod| {
+            pod["status"]["podIPs"].items().iter().any(|entry| entry["ip"] == endpoint["addresses"][0])
+        })
+    };
+    let service = call.server.find("services", namespace, service)?.value();
+    endpoint(store, &service, wanted, &is_its_pods)?
+        .ok_or_else(|| Status::unavailable(format!("no endpoints available for service {:?}", call.name)))
+}
+
+/// The host and port at which a service that extends the API is reached. Any endpoint will do, because it must show a
+/// certificate for the service's name.
+pub(crate) fn backend(store: &Store, namespace: &str, name: &str, port: u16) -> Result<String> {
+    let service = store.get("services", namespace, name).ok_or_else(|| Status::not_found("service", name))?.value();
+    let found = match &service["spec"] {
+        spec if spec["type"] == "ExternalName" => Some((spec["externalName"].text().to_owned(), port)),
+        _ => endpoint(store, &service, &port.to_string(), &|_| true)?,
+    };
+    let (host, port) =
+        found.ok_or_else(|| Status::unavailable(format!("no endpoints available for service {name:?}")))?;
+    Ok(Destination { host, port, transport: Transport::Plain }.authority())
+}
+
+fn endpoint(
+    store: &Store,
+    service: &Value,
+    wanted: &str,
+    accept: &dyn Fn(&Value) -> bool,
+) -> Result<Option<(String, u16)>> {
+    let (ports, namespace, service) = (service["spec"]["ports"].items(), service.namespace(), service.name());
     let name = match wanted.parse::<u16>() {
         Ok(number) => {
-            let entry = spec["ports"].items().iter().find(|entry| entry["port"] == number);
-            entry
-                .ok_or_else(|| Status::unavailable(format!("no service port {number} found for service {service:?}")))?
-                ["name"]
-                .text()
+            let missing = || Status::unavailable(format!("no service port {number} found for service {service:?}"));
+            ports.iter().find(|entry| entry["port"] == number).ok_or_else(missing)?["name"].text()
         }
         Err(_) => wanted,
-    };
-    // Whoever may write endpoints must not gain the server's view of the network, so only a pod's address counts.
-    let is_its_pods = |endpoint: &Value, address: &Value| {
-        let pod = store.get("pods", namespace, endpoint["targetRef"]["name"].text()).map(|pod| pod.value());
-        pod.is_some_and(|pod| pod["status"]["podIPs"].items().iter().any(|entry| entry["ip"] == *address))
     };
     let mut candidates = Vec::new();
     for slice in
@@ -175,12 +199,10 @@ fn endpoint(call: &Call, service: &str, wanted: &str) -> Result<(String, u16)> {
         let entry = slice["ports"].items().iter().find(|entry| ours && entry["name"].text() == name);
         let Some(port) = entry.and_then(|entry| port(&entry["port"])) else { continue };
         for endpoint in slice["endpoints"].items().iter().filter(|endpoint| endpoint["conditions"]["ready"] != false) {
-            let address = &endpoint["addresses"][0];
-            candidates.extend(is_its_pods(endpoint, address).then(|| (address.text().to_owned(), port)));
+            candidates.extend(accept(endpoint).then(|| (endpoint["addresses"][0].text().to_owned(), port)));
         }
     }
-    fastrand::choice(candidates)
-        .ok_or_else(|| Status::unavailable(format!("no endpoints available for service {:?}", call.name)))
+    Ok(fastrand::choice(candidates))
 }
 
 #[cfg(test)]

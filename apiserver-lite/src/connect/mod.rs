@@ -8,7 +8,7 @@ use http::{HeaderValue, Method, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
 use keelson_resources::Subresource;
 
-pub(crate) use self::tunnel::Dialer;
+pub(crate) use self::{locate::backend, tunnel::Dialer};
 use crate::{
     http::{
         Request,

@@ -42,7 +42,7 @@ pub(super) struct Destination {
 }
 
 impl Destination {
-    fn authority(&self) -> String {
+    pub(super) fn authority(&self) -> String {
         let Self { host, port, .. } = self;
         if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
     }

@@ -25,7 +25,7 @@ fn with_body(code: StatusCode, content_type: &'static str, body: Body) -> Respon
     response
 }
 
-fn whole(body: impl Into<Bytes>) -> Body {
+pub(crate) fn whole(body: impl Into<Bytes>) -> Body {
     Full::new(body.into()).map_err(|never: Infallible| match never {}).boxed_unsync()
 }
 

@@ -3,21 +3,12 @@
 use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, ensure};
+use keelson_tls::{KeyHolder, provider};
 use rustls::{
-    ClientConfig, DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
-    server::{
-        WebPkiClientVerifier,
-        danger::{ClientCertVerified, ClientCertVerifier},
-    },
+    ClientConfig, RootCertStore, ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::{WebPkiClientVerifier, danger::ClientCertVerifier},
 };
-
-#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but it is the one provider in this workspace")]
-fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
-}
 
 fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     Ok(keelson_conventions::read_text(path).with_context(|| format!("cannot read {}", path.display()))?.into())
@@ -77,80 +68,4 @@ pub(crate) fn client(authority: Option<&Path>, identity: Option<(&Path, &Path)>)
     builder
         .with_client_auth_cert(certificates(certificate)?, private_key(key)?)
         .with_context(|| format!("cannot use {} with the key {}", certificate.display(), key.display()))
-}
-
-/// Accepts any certificate from a peer that holds its key.
-#[derive(Debug)]
-struct KeyHolder {
-    algorithms: WebPkiSupportedAlgorithms,
-    authorities: Vec<DistinguishedName>,
-}
-
-impl KeyHolder {
-    fn new(authorities: Vec<DistinguishedName>) -> Arc<Self> {
-        Arc::new(Self { algorithms: provider().signature_verification_algorithms, authorities })
-    }
-}
-
-/// The half that the client and server traits spell alike.
-macro_rules! verify_signatures {
-    () => {
-        fn verify_tls12_signature(
-            &self,
-            message: &[u8],
-            certificate: &CertificateDer<'_>,
-            signature: &DigitallySignedStruct,
-        ) -> Result<HandshakeSignatureValid, rustls::Error> {
-            verify_tls12_signature(message, certificate, signature, &self.algorithms)
-        }
-
-        fn verify_tls13_signature(
-            &self,
-            message: &[u8],
-            certificate: &CertificateDer<'_>,
-            signature: &DigitallySignedStruct,
-        ) -> Result<HandshakeSignatureValid, rustls::Error> {
-            verify_tls13_signature(message, certificate, signature, &self.algorithms)
-        }
-
-        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-            self.algorithms.supported_schemes()
-        }
-    };
-}
-
-impl ClientCertVerifier for KeyHolder {
-    verify_signatures!();
-
-    fn client_auth_mandatory(&self) -> bool {
-        false
-    }
-
-    fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        &self.authorities
-    }
-
-    fn verify_client_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: UnixTime,
-    ) -> Result<ClientCertVerified, rustls::Error> {
-        Ok(ClientCertVerified::assertion())
-    }
-}
-
-impl ServerCertVerifier for KeyHolder {
-    verify_signatures!();
-
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
 }

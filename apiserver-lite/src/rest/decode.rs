@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::Call;
 use crate::{
-    catalog,
+    catalog::{self, Kind},
     http::{body::Payload, query::Query},
     json::Json,
     status::{Result, Status},
@@ -48,6 +48,11 @@ impl Shape {
         Ok(Self { api_version: api_version.into(), kind: kind.into(), schema })
     }
 
+    pub(super) fn of(kind: &Kind) -> Result<Self> {
+        let (resource, schema) = (&kind.resource, kind.schema()?.clone());
+        Ok(Self { api_version: resource.api_version().into(), kind: resource.kind.clone(), schema })
+    }
+
     /// Fills in `apiVersion` and `kind` where they are left out, and refuses others.
     pub(super) fn expect(&self, object: &mut Value) -> Result<()> {
         if !object.is_object() {
@@ -77,8 +82,7 @@ impl Shape {
 
 impl Call {
     pub(super) fn shape(&self) -> Result<Shape> {
-        let (resource, schema) = (self.resource(), self.kind.schema()?.clone());
-        Ok(Shape { api_version: resource.api_version().into(), kind: resource.kind.clone(), schema })
+        Shape::of(&self.kind)
     }
 
     /// The body as an object of the call's own kind, with its defaults.
@@ -115,7 +119,7 @@ impl Call {
     }
 
     /// Holds an object to the namespace and name in the URL, which are what was authorized.
-    fn place(&self, object: &mut Value) -> Result<()> {
+    pub(super) fn place(&self, object: &mut Value) -> Result<()> {
         if self.namespace.is_empty() {
             object.unset(&["metadata", "namespace"]);
         } else if object.namespace().is_empty() {

@@ -6,13 +6,14 @@ use futures::{StreamExt, stream};
 use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
 use keelson_resources::{FieldError, Resource, admission::Operation};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
     Call, is_dry_run,
     selection::Selection,
     view::{Page, View},
+    webhooks,
 };
 use crate::{
     http::{
@@ -31,7 +32,7 @@ const AT_ONCE: usize = 64;
 /// Keeps a deletion's time within the years that RFC 3339 can write.
 const MAX_GRACE_SECONDS: i64 = 1000 * 365 * 24 * 3600;
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Options {
     grace_period_seconds: Option<i64>,
@@ -163,17 +164,21 @@ impl Call {
     ) -> Result<Deleted> {
         let dry_run = options.is_dry_run(self);
         loop {
-            let current = self.stored(name).ok_or_else(|| self.not_found(name))?;
+            let current = self.served(self.stored(name).ok_or_else(|| self.not_found(name))?).await?;
             let (old, now) = (self.kind.value(&current), Timestamp::now());
             self.check_preconditions(&options.preconditions, &old)?;
             let mut request = self.admission(Operation::Delete, name, Some(&old));
             request.subresource = None;
             self.admit(&request, None)?;
+            // An eviction has been shown to the webhooks as such.
+            if self.subresource.is_none() {
+                self.consult_webhooks(webhooks::Operation::Delete(&old, options), &mut Value::Null).await?;
+            }
             let (written, gone) = match plan(self.resource(), &old, options, now) {
                 Plan::Mark(new) if new == old => (Some(current), false),
                 Plan::Mark(mut new) => {
                     amend(&mut new, now);
-                    let mutation = Mutation::Update(current.revision, self.kind.to_stored(new));
+                    let mutation = Mutation::Update(current.revision, self.to_stored(new).await?);
                     (self.store(current.key.clone(), mutation, dry_run).await?, false)
                 }
                 Plan::Remove(mut last) => {
@@ -199,7 +204,8 @@ impl Call {
         let delete = |object: Arc<Object>| async move {
             let (server, kind, user) = (Arc::clone(&self.server), Arc::clone(&self.kind), Arc::clone(&self.user));
             let call = Self::on_behalf(server, kind, user, object.key.namespace(), object.key.name());
-            match (Self { dry_run: self.dry_run, ..call }).delete(object.key.name(), options, |_, _| ()).await {
+            let call = Self { dry_run: self.dry_run, meets_webhooks: self.meets_webhooks, ..call };
+            match call.delete(object.key.name(), options, |_, _| ()).await {
                 Err(status) if status.code() != StatusCode::NOT_FOUND => Err(status),
                 _ => Ok(object),
             }
@@ -213,7 +219,8 @@ pub(super) async fn one(call: &Call, payload: &Payload, view: &View) -> Result<R
     let (Deleted { object, gone }, resource) = (call.delete(&call.name, &options, |_, _| ()).await?, call.resource());
     if !gone || resource.returns_deleted_object {
         let pending = !gone && options.orphan_dependents == Some(false);
-        return Ok(view.respond(if pending { StatusCode::ACCEPTED } else { StatusCode::OK }, &object));
+        let code = if pending { StatusCode::ACCEPTED } else { StatusCode::OK };
+        return Ok(view.respond(code, &*call.served(object).await?));
     }
     let mut status = status::success();
     status.set(&["details"], json!({"name": call.name, "kind": resource.plural, "uid": object.value().uid()}));
@@ -226,7 +233,8 @@ pub(super) async fn one(call: &Call, payload: &Payload, view: &View) -> Result<R
 pub(super) async fn collection(call: &Call, payload: &Payload, view: View) -> Result<Response> {
     let (options, selection) = (Options::of(call, payload)?, Selection::of(call)?);
     let snapshot = call.server.store.snapshot(call.kind.collection());
-    let objects = call.delete_all(selection.select(&snapshot, None).cloned().collect(), &options).await?;
+    let objects = call.narrow(&selection, selection.select(&snapshot, None).cloned().collect()).await?;
+    let objects = call.delete_all(objects, &options).await?;
     Ok(view.respond_list(Page { objects, revision: snapshot.revision, next: None, remaining: None }))
 }
 

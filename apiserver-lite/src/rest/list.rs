@@ -59,8 +59,16 @@ pub(super) fn get(call: &Call) -> Result<Arc<Object>> {
     call.current()
 }
 
-pub(super) fn list(call: &Call, view: View) -> Result<Response> {
+pub(super) async fn list(call: &Call, view: View) -> Result<Response> {
     let selection = Selection::of(call)?;
+    let mut page = page(call, &selection)?;
+    if selection.needs_conversion(&view) {
+        page.objects = call.narrow(&selection, page.objects).await?;
+    }
+    Ok(view.respond_list(page))
+}
+
+fn page(call: &Call, selection: &Selection) -> Result<Page> {
     let limit =
         call.query.number::<i64>("limit")?.and_then(|limit| usize::try_from(limit).ok()).filter(|limit| *limit > 0);
     let (snapshot, after) = match call.query.get("continue") {
@@ -72,7 +80,7 @@ pub(super) fn list(call: &Call, view: View) -> Result<Response> {
     let last = objects.last().filter(|_| selected.peek().is_some());
     let next = last.map(|last| Continue { revision: Some(snapshot.revision), after: last.key.clone() }.encode());
     let remaining = (next.is_some() && selection.takes_all()).then(|| selected.count());
-    Ok(view.respond_list(Page { objects, revision: snapshot.revision, next, remaining }))
+    Ok(Page { objects, revision: snapshot.revision, next, remaining })
 }
 
 fn begin(call: &Call, paged: bool) -> Result<Snapshot> {

@@ -2,8 +2,11 @@
 //!
 //! A [`Call`] is an authorized request, resolved to a row of the catalog. Reads go from the store through a
 //! [`selection`] and a [`view`]. Writes are decoded ([`decode`]), combined with the live object ([`patch`],
-//! [`scale`]), and then admitted, validated and stored ([`write`], [`delete`]).
+//! [`scale`]), and then admitted, validated and stored ([`write`], [`delete`]). On the way they are shown
+//! to the admission [`webhooks`], and a custom resource may have to [`convert`] between its versions.
 
+mod connection;
+mod convert;
 mod decode;
 pub(crate) mod delete;
 mod list;
@@ -16,6 +19,7 @@ pub(crate) mod selection;
 mod token;
 mod view;
 mod watch;
+mod webhooks;
 mod write;
 
 use std::sync::Arc;
@@ -24,7 +28,7 @@ use http::{HeaderMap, StatusCode, header};
 use keelson_resources::{Denied, FieldError, Resource, Storage, Subresource, User, admission};
 use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 
 pub(crate) use self::watch::watch;
 use self::{decode::Strictness, view::View};
@@ -60,6 +64,25 @@ pub(crate) struct Call {
     dry_run: bool,
     strictness: Strictness,
     warnings: Mutex<Vec<String>>,
+    /// False for the server's own writes, as it must be able to start while a webhook is down.
+    meets_webhooks: bool,
+    pub(crate) slot: Slot,
+}
+
+/// A call's place among the requests in flight. It is given up to wait for a webhook, which has places of its own.
+#[derive(Default)]
+pub(crate) struct Slot(Mutex<Option<OwnedSemaphorePermit>>);
+
+impl Slot {
+    fn release(&self) {
+        self.0.lock().take();
+    }
+}
+
+impl From<Option<OwnedSemaphorePermit>> for Slot {
+    fn from(permit: Option<OwnedSemaphorePermit>) -> Self {
+        Self(Mutex::new(permit))
+    }
 }
 
 impl Call {
@@ -83,7 +106,8 @@ impl Call {
         if misplaced || (!target.rest.is_empty() && subresource != Some(Subresource::Proxy)) {
             return Err(Status::no_such_path());
         }
-        let mut call = Self { subresource, ..Self::on_behalf(server, kind, user, &target.namespace, &target.name) };
+        let call = Self::on_behalf(server, kind, user, &target.namespace, &target.name);
+        let mut call = Self { subresource, meets_webhooks: true, ..call };
         // A proxied request's query belongs to whoever is behind the proxy.
         if subresource != Some(Subresource::Proxy) {
             call.manager = manager(&query, headers)?;
@@ -114,6 +138,8 @@ impl Call {
             dry_run: false,
             strictness: Strictness::Ignore,
             warnings: Mutex::default(),
+            meets_webhooks: false,
+            slot: Slot::default(),
         }
     }
 
@@ -223,9 +249,9 @@ async fn dispatch(call: &Call, verb: Verb, request: Request) -> Result<Response>
     let (head, body) = request.into_parts();
     let view = View::negotiate(call, &head.headers)?;
     match (verb, call.subresource) {
-        (Verb::Get, Some(Subresource::Scale)) => Ok(scale::respond(call, &*call.current()?)),
-        (Verb::Get, _) => Ok(view.respond(StatusCode::OK, &*list::get(call)?)),
-        (Verb::List, _) => list::list(call, view),
+        (Verb::Get, Some(Subresource::Scale)) => Ok(scale::respond(call, &*call.served(call.current()?).await?)),
+        (Verb::Get, _) => Ok(view.respond(StatusCode::OK, &*call.served(list::get(call)?).await?)),
+        (Verb::List, _) => list::list(call, view).await,
         _ => {
             let payload = timeout(limits::REQUEST_TIME, Payload::read(&head.headers, body)).await;
             let payload = payload.map_err(|_| Status::timeout("the body did not arrive in time"))??;
@@ -239,9 +265,9 @@ async fn mutate(call: &Call, verb: Verb, payload: &Payload, view: View) -> Resul
     let written = match (verb, call.subresource) {
         (Verb::Create, Some(Subresource::Binding)) => return pod::bind(call, payload).await,
         (Verb::Create, Some(Subresource::Eviction)) => return pod::evict(call, payload).await,
-        (Verb::Create, Some(Subresource::Token)) => return token::request(call, payload),
+        (Verb::Create, Some(Subresource::Token)) => return token::request(call, payload).await,
         (Verb::Create, _) if is_review && call.resource().kind == "Binding" => return pod::bind(call, payload).await,
-        (Verb::Create, _) if is_review => return review::answer(call, payload),
+        (Verb::Create, _) if is_review => return review::answer(call, payload).await,
         (Verb::Update, Some(Subresource::Scale)) => return scale::replace(call, payload).await,
         (Verb::Patch, Some(Subresource::Scale)) => return scale::patch(call, payload).await,
         (Verb::Delete, _) => return delete::one(call, payload, &view).await,
@@ -251,5 +277,6 @@ async fn mutate(call: &Call, verb: Verb, payload: &Payload, view: View) -> Resul
         (Verb::Patch, _) => patch::patch(call, payload).await?,
         (Verb::Get | Verb::List | Verb::Watch, _) => return Err(Status::method_not_allowed()),
     };
-    Ok(view.respond(if written.created { StatusCode::CREATED } else { StatusCode::OK }, &written.object))
+    let code = if written.created { StatusCode::CREATED } else { StatusCode::OK };
+    Ok(view.respond(code, &*call.served(written.object).await?))
 }

@@ -8,7 +8,7 @@ use keelson_resources::{admission::Operation, pod};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Call, decode::Shape, delete};
+use super::{Call, decode::Shape, delete, webhooks};
 use crate::{
     http::{
         body::Payload,
@@ -29,7 +29,8 @@ fn created() -> Response {
 }
 
 pub(super) async fn bind(call: &Call, payload: &Payload) -> Result<Response> {
-    let binding = call.decode(&Shape::builtin("v1", "Binding")?, payload)?;
+    let mut binding = call.decode(&Shape::builtin("v1", "Binding")?, payload)?;
+    call.consult_webhooks(webhooks::Operation::Create, &mut binding).await?;
     let (name, bindings) = (binding.name(), keelson_resources::find("", "bindings").ok_or_else(Status::no_such_path)?);
     let errors = bindings.validate_create(&binding);
     if !errors.is_empty() {
@@ -52,7 +53,8 @@ pub(super) async fn evict(call: &Call, payload: &Payload) -> Result<Response> {
     if eviction["apiVersion"] == "policy/v1beta1" {
         eviction.set(&["apiVersion"], "policy/v1");
     }
-    let eviction = call.normalize(&Shape::builtin("policy/v1", "Eviction")?, eviction, &duplicates)?;
+    let mut eviction = call.normalize(&Shape::builtin("policy/v1", "Eviction")?, eviction, &duplicates)?;
+    call.consult_webhooks(webhooks::Operation::Create, &mut eviction).await?;
     let mut options = delete::Options::from_value(eviction["deleteOptions"].clone())?;
     let pod = call.current()?.value();
     call.check_preconditions(&options.preconditions, &pod)?;

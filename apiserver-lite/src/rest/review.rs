@@ -5,7 +5,7 @@ use keelson_resources::{Access, User};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Call, selection::FieldSelector};
+use super::{Call, selection::FieldSelector, webhooks::Operation};
 use crate::{
     http::{
         body::Payload,
@@ -15,8 +15,9 @@ use crate::{
     status::{Result, Status},
 };
 
-pub(super) fn answer(call: &Call, payload: &Payload) -> Result<Response> {
+pub(super) async fn answer(call: &Call, payload: &Payload) -> Result<Response> {
     let mut review = call.decode_object(payload)?;
+    call.consult_webhooks(Operation::Create, &mut review).await?;
     let errors = call.resource().validate_create(&review);
     if !errors.is_empty() {
         return Err(Status::invalid_fields(call.resource(), "", errors));
@@ -37,11 +38,7 @@ pub(super) fn answer(call: &Call, payload: &Payload) -> Result<Response> {
     Ok(response::json(StatusCode::CREATED, &review))
 }
 
-fn strings(list: &Value) -> Vec<String> {
-    list.items().iter().map(|item| item.text().to_owned()).collect()
-}
-
-fn user_info(user: &User) -> Value {
+pub(super) fn user_info(user: &User) -> Value {
     let mut info = json!({"username": user.name, "groups": user.groups});
     if !user.uid.is_empty() {
         info.set(&["uid"], user.uid.as_str());
@@ -56,7 +53,7 @@ fn token(call: &Call, spec: &Value) -> Result<Value> {
     let token = spec["token"]
         .as_str()
         .ok_or_else(|| Status::bad_request("token is required for TokenReview in authentication"))?;
-    Ok(match call.server.authenticator.review(&call.server.store, token, &strings(&spec["audiences"])) {
+    Ok(match call.server.authenticator.review(&call.server.store, token, &spec["audiences"].texts()) {
         Ok((user, audiences)) => json!({"authenticated": true, "user": user_info(&user), "audiences": audiences}),
         Err(error) => json!({"user": {}, "error": error.to_string()}),
     })
@@ -67,7 +64,7 @@ fn subject(spec: &Value) -> User {
     User {
         name: spec["user"].text().to_owned(),
         uid: spec["uid"].text().to_owned(),
-        groups: strings(&spec["groups"]),
+        groups: spec["groups"].texts(),
         extra,
     }
 }

@@ -52,7 +52,7 @@ pub(super) async fn patch(call: &Call, payload: &Payload) -> Result<Response> {
 
 async fn update(call: &Call, change: &(dyn Fn(&Value) -> Result<Value> + Sync)) -> Result<Response> {
     let written = call.update(false, &|old| change(old.ok_or_else(|| call.not_found(&call.name))?)).await?;
-    Ok(respond(call, &written.object))
+    Ok(respond(call, &*call.served(written.object).await?))
 }
 
 fn tracked(call: &Call, old: &Value, scale: &Value) -> Result<Value> {
@@ -62,7 +62,7 @@ fn tracked(call: &Call, old: &Value, scale: &Value) -> Result<Value> {
 }
 
 /// The parent with the scale's replicas, and with its preconditions.
-fn scaled(call: &Call, mut parent: Value, scale: &Value) -> Result<Value> {
+pub(super) fn scaled(call: &Call, mut parent: Value, scale: &Value) -> Result<Value> {
     let invalid = |errors: Vec<_>| {
         Status::invalid("autoscaling", "Scale", &call.name, errors.into_iter().map(violation).collect())
     };

@@ -6,7 +6,7 @@ use keelson_conventions::Selector;
 use keelson_resources::{Resource, Storage};
 use serde_json::Value;
 
-use super::Call;
+use super::{Call, view::View};
 use crate::{
     catalog::Kind,
     json::Json,
@@ -74,6 +74,8 @@ pub(super) struct Selection {
     namespace: String,
     labels: Selector,
     fields: FieldSelector,
+    /// The terms that can be judged only once a webhook has converted the object.
+    converted_fields: Vec<Term>,
 }
 
 impl Selection {
@@ -87,11 +89,24 @@ impl Selection {
         if !call.name.is_empty() {
             fields.0.push(Term { field: NAME.into(), equal: true, value: call.name.clone() });
         }
-        Ok(Self { kind: Arc::clone(&call.kind), namespace: call.namespace.clone(), labels, fields })
+        let is_converted =
+            |term: &mut Term| call.kind.converter().is_some() && !matches!(&*term.field, NAME | NAMESPACE);
+        let converted_fields = fields.0.extract_if(.., is_converted).collect();
+        Ok(Self { kind: Arc::clone(&call.kind), namespace: call.namespace.clone(), labels, fields, converted_fields })
     }
 
     pub(super) fn takes_all(&self) -> bool {
-        self.labels.is_empty() && self.fields.0.is_empty()
+        self.labels.is_empty() && self.fields.0.is_empty() && self.converted_fields.is_empty()
+    }
+
+    /// Whether objects must pass a conversion webhook. Metadata is served without, so that garbage is still collected
+    /// while one is down.
+    pub(super) fn needs_conversion(&self, view: &View) -> bool {
+        self.kind.converter().is_some() && (view.shows_content() || !self.converted_fields.is_empty())
+    }
+
+    pub(super) fn matches_converted(&self, object: &Object) -> bool {
+        self.converted_fields.iter().all(|term| self.field_is(object, &term.field, &term.value) == term.equal)
     }
 
     /// The matching objects in key order, beginning after a key.

@@ -77,6 +77,10 @@ impl View {
         })
     }
 
+    pub(super) fn shows_content(&self) -> bool {
+        self.form != Form::Metadata
+    }
+
     pub(super) fn respond(&self, code: StatusCode, object: &Object) -> Response {
         response::bytes(code, JSON, self.single(object, true))
     }

@@ -11,12 +11,12 @@ use tokio::{
 };
 
 use super::{
-    Call, list,
+    Call, Slot, convert, list,
     selection::Selection,
     view::{CHUNK_BYTES, View},
 };
 use crate::{
-    catalog::DEFINITIONS,
+    catalog::{DEFINITIONS, Kind},
     http::response::{self, Response},
     json, limits,
     server::Server,
@@ -33,10 +33,12 @@ enum End {
     Disconnected,
     Stalled,
     Expired(Compacted),
+    Unconvertible(Status),
 }
 
 struct Watch {
     server: Arc<Server>,
+    kind: Arc<Kind>,
     selection: Selection,
     view: View,
     cursor: Cursor,
@@ -62,6 +64,7 @@ pub(crate) fn watch(call: Call, headers: &HeaderMap) -> Result<Response> {
     let (client, mut chunks) = mpsc::channel(2);
     let watch = Watch {
         server: Arc::clone(&call.server),
+        kind: Arc::clone(&call.kind),
         selection: Selection::of(&call)?,
         view: View::negotiate(&call, headers)?,
         cursor: store.follow(collection, asked.filter(|_| !sends_initial).unwrap_or(snapshot.revision)),
@@ -104,16 +107,34 @@ impl Watch {
         match outcome.await {
             Ok(()) | Err(End::Disconnected) => {}
             Err(End::Stalled) => drop(self.server.metrics.dropped_watches.inc()),
-            Err(End::Expired(compacted)) => {
-                self.push("ERROR", &json::encode(&Status::expired(self.cursor.revision(), compacted).into_value()));
-                let _ = self.flush().await;
-            }
+            Err(End::Expired(compacted)) => self.fail(Status::expired(self.cursor.revision(), compacted)).await,
+            Err(End::Unconvertible(status)) => self.fail(status).await,
         }
         self.server.metrics.watches.dec();
     }
 
+    async fn fail(&mut self, status: Status) {
+        self.push("ERROR", &json::encode(&status.into_value()));
+        let _ = self.flush().await;
+    }
+
+    /// Has a webhook convert those of the objects that the watch may concern.
+    async fn convert(&self, mut objects: Vec<&mut Arc<Object>>) -> Result<(), End> {
+        objects.retain(|object| self.selection.matches(object));
+        let converted = convert::to_served(&self.server.store, &self.kind, &Slot::default(), objects).await;
+        converted.map_err(End::Unconvertible)
+    }
+
+    fn wants(&self, object: &Object) -> bool {
+        self.selection.matches(object) && self.selection.matches_converted(object)
+    }
+
     async fn send_initial(&mut self, snapshot: Snapshot, mark_end: bool) -> Result<(), End> {
-        let objects: Vec<_> = self.selection.select(&snapshot, None).cloned().collect();
+        let mut objects: Vec<_> = self.selection.select(&snapshot, None).cloned().collect();
+        if self.selection.needs_conversion(&self.view) {
+            Box::pin(self.convert(objects.iter_mut().collect())).await?;
+            objects.retain(|object| self.wants(object));
+        }
         for object in objects {
             self.send("ADDED", &object).await?;
         }
@@ -149,10 +170,17 @@ impl Watch {
         self.flush().await
     }
 
-    async fn forward(&mut self, changes: Vec<Change>) -> Result<(), End> {
+    async fn forward(&mut self, mut changes: Vec<Change>) -> Result<(), End> {
+        if self.selection.needs_conversion(&self.view) {
+            let mut versions = Vec::new();
+            for Change { object, previous, .. } in &mut changes {
+                versions.extend(previous.iter_mut().chain([object]));
+            }
+            Box::pin(self.convert(versions)).await?;
+        }
         for Change { object, previous, deleted } in changes {
-            let before = previous.filter(|previous| self.selection.matches(previous));
-            match (before, !deleted && self.selection.matches(&object)) {
+            let before = previous.filter(|previous| self.wants(previous));
+            match (before, !deleted && self.wants(&object)) {
                 (None, false) => {}
                 (None, true) => self.send("ADDED", &object).await?,
                 (Some(_), true) => self.send("MODIFIED", &object).await?,

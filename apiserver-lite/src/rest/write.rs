@@ -11,7 +11,7 @@ use keelson_resources::{
 use keelson_schema::{Schema, Violation, Writer};
 use serde_json::Value;
 
-use super::Call;
+use super::{Call, webhooks};
 use crate::{
     allocator::Reservation,
     authz::RBAC_GROUP,
@@ -40,6 +40,7 @@ impl Call {
             return Err(Status::bad_request("resourceVersion should not be set on objects to be created"));
         }
         self.track(None, &mut object)?;
+        self.mutate(&mut object, None).await?;
         let prefix = object["metadata"]["generateName"].text().to_owned();
         if object.name().is_empty() && !prefix.is_empty() {
             let mut names = (0..GENERATED_NAME_ATTEMPTS).map(|_| generate_name(&prefix));
@@ -75,7 +76,9 @@ impl Call {
                 Some(current) => self.try_update(current, change).await?,
                 None if may_create && self.subresource.is_none() => {
                     self.authorize_create()?;
-                    self.try_create(self.without_identity(change(None)?)?).await?
+                    let mut object = self.without_identity(change(None)?)?;
+                    self.mutate(&mut object, None).await?;
+                    self.try_create(object).await?
                 }
                 None => return Err(self.not_found(&self.name)),
             };
@@ -146,6 +149,18 @@ impl Call {
         Ok(())
     }
 
+    /// Mutating admission: the server's own, and then the webhooks'. A generated name is not there yet.
+    async fn mutate(&self, object: &mut Value, old: Option<&Value>) -> Result<()> {
+        let builtin = |object: &mut Value| {
+            let name =
+                object["metadata"][if object.name().is_empty() { "generateName" } else { "name" }].text().to_owned();
+            let request = self.admission(if old.is_some() { Operation::Update } else { Operation::Create }, &name, old);
+            admission::mutate(&request, object, &self.server.store).map_err(self.denied(&name))
+        };
+        builtin(object)?;
+        self.mutate_by_webhooks(operation(old), object, &builtin).await
+    }
+
     /// `None` if the name is taken.
     async fn try_create(&self, mut object: Value) -> Result<Option<Written>> {
         let (name, now) = (object.name().to_owned(), Timestamp::now());
@@ -157,21 +172,23 @@ impl Call {
         object.set(&["metadata", "creationTimestamp"], json::timestamp(now));
 
         let request = self.admission(Operation::Create, &name, None);
-        admission::mutate(&request, &mut object, &self.server.store).map_err(self.denied(&name))?;
         self.resource().prepare_create(&mut object, &self.user, now);
         // Known early, so that a Service that exists is not blamed for its own address, nor a quota charged for it.
-        if self.stored(&name).is_some() {
+        let taken = self.stored(&name).is_some();
+        let reservation = if taken { None } else { self.settle(&mut object, None, now)? };
+        self.check(&request, &object).await?;
+        if taken {
             return Ok(None);
         }
-        let reservation = self.settle(&mut object, None, now)?;
-        self.check(&request, &object)?;
         self.charge_quota(&request, &object).await?;
-        let created = self.commit(&name, Mutation::Create(self.kind.to_stored(object)), reservation).await?;
+        let created = self.commit(&name, Mutation::Create(self.to_stored(object).await?), reservation).await?;
         Ok(created.map(|object| Written { object, created: true }))
     }
 
     /// `None` if another write came first.
     async fn try_update(&self, current: Arc<Object>, change: Change<'_>) -> Result<Option<Written>> {
+        let is_outdated = self.is_stored_in_old_version(&current);
+        let current = self.served(current).await?;
         let (old, now) = (self.kind.value(&current), Timestamp::now());
         let mut new = change(Some(&old))?;
         let (version, live) = (new["metadata"]["resourceVersion"].text(), old["metadata"]["resourceVersion"].text());
@@ -181,20 +198,20 @@ impl Call {
         self.check_precondition("UID", new.uid(), old.uid())?;
         new.set(&["metadata", "resourceVersion"], live);
 
+        self.mutate(&mut new, Some(&old)).await?;
         let request = self.admission(Operation::Update, &self.name, Some(&old));
-        admission::mutate(&request, &mut new, &self.server.store).map_err(self.denied(&self.name))?;
         self.resource().prepare_update(&mut new, &old, request.subresource, now);
         let reservation = self.settle(&mut new, Some(&old), now)?;
-        self.check(&request, &new)?;
+        self.check(&request, &new).await?;
 
         let grace_is_over = old["metadata"]["deletionGracePeriodSeconds"].as_i64().unwrap_or(0) == 0;
         let updated = if old.is_being_deleted() && grace_is_over && !self.resource().is_held(&new) {
             self.remove(&current, new, self.dry_run).await?
-        } else if keelson_schema::is_unchanged(&old, &new) {
+        } else if !is_outdated && keelson_schema::is_unchanged(&old, &new) {
             Some(current)
         } else {
             self.charge_quota(&request, &new).await?;
-            self.commit(&self.name, Mutation::Update(current.revision, self.kind.to_stored(new)), reservation).await?
+            self.commit(&self.name, Mutation::Update(current.revision, self.to_stored(new).await?), reservation).await?
         };
         Ok(updated.map(|object| Written { object, created: false }))
     }
@@ -210,7 +227,7 @@ impl Call {
     }
 
     /// Everything that may still refuse the object, now that nothing more will change it.
-    fn check(&self, request: &admission::Request, object: &Value) -> Result<()> {
+    async fn check(&self, request: &admission::Request<'_>, object: &Value) -> Result<()> {
         if json::is_deeper_than(object, limits::NESTING) {
             return Err(Status::bad_request(format!("the object is nested more than {} levels deep", limits::NESTING)));
         }
@@ -226,7 +243,7 @@ impl Call {
         if request.subresource.is_none() {
             self.warn(resource.warnings(object));
         }
-        Ok(())
+        self.validate_by_webhooks(operation(request.old), object).await
     }
 
     /// Granting a role, and approving or signing a certificate, take more than the permission to write the object.
@@ -271,7 +288,7 @@ impl Call {
 
     /// Takes an object out of the store, with `last` as the state that watchers see.
     pub(super) async fn remove(&self, current: &Object, last: Value, dry_run: bool) -> Result<Option<Arc<Object>>> {
-        let mutation = Mutation::Delete(current.revision, self.kind.to_stored(last));
+        let mutation = Mutation::Delete(current.revision, self.to_stored(last).await?);
         let removed = self.store(current.key.clone(), mutation, dry_run).await?;
         if removed.is_some() && !dry_run && self.kind.collection() == "services" {
             self.server.allocator.release(&current.value());
@@ -286,6 +303,10 @@ impl Call {
         }
         unless_raced(self.server.store.write(self.kind.collection(), key, mutation).await)
     }
+}
+
+fn operation(old: Option<&Value>) -> webhooks::Operation<'_> {
+    old.map_or(webhooks::Operation::Create, webhooks::Operation::Update)
 }
 
 /// The prefix and five characters that cannot spell a word, within the 63 that every kind of name allows.

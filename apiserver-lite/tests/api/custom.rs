@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, named, names};
+use crate::harness::{Cluster, example, named, names};
 
-const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+pub(crate) const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
 fn definition() -> Value {
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
@@ -41,4 +41,31 @@ async fn deleting_a_definition_deletes_its_objects_and_ends_their_watches() {
     admin.get(&widgets("v1")).await.refused(404, "could not find");
     admin.post(DEFINITIONS, definition()).await.ok();
     assert!(names(&admin.get(&widgets("v1")).await.ok()).is_empty());
+}
+
+#[tokio::test]
+async fn the_rules_of_the_example_hold_on_creation_and_on_change() {
+    let ((_cluster, admin), [definition, pool]) = (Cluster::start(&[]), example("validation-rules.yaml"));
+    let (pools, path) =
+        ("/apis/example.com/v1/namespaces/default/pools", "/apis/example.com/v1/namespaces/default/pools/web");
+    let mut broken = definition.clone();
+    broken["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["x-kubernetes-validations"] =
+        json!([{"rule": "self.colour"}]);
+    admin.post(DEFINITIONS, broken).await.refused(422, "undefined field 'colour'");
+    admin.post(DEFINITIONS, definition).await.ok();
+    admin.post(pools, pool.clone()).await.ok();
+    for (spec, cause) in [
+        (json!({"min": 9}), "spec.min: Invalid value: \"object\": min is 9, which is more than max (5)"),
+        (json!({"zone": "west"}), "zone cannot change"),
+        (json!({"memory": "2Ti"}), "failed rule: quantity(self)"),
+    ] {
+        admin.merge(path, json!({"spec": spec})).await.refused(422, cause);
+    }
+    admin.merge(path, json!({"spec": {"min": 5}})).await.ok();
+
+    // What is wrong with an object is said before the fact that its name is taken.
+    let mut invalid = pool.clone();
+    invalid["spec"]["min"] = 9.into();
+    admin.post(pools, invalid).await.refused(422, "more than max");
+    admin.post(pools, pool).await.refused(409, "already exists");
 }

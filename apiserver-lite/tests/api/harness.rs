@@ -13,10 +13,11 @@ use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
+use keelson_tls::{KeyHolder, provider};
 use rcgen::{
     BasicConstraints, Certificate, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair,
 };
-use rustls::{ClientConfig, RootCertStore, ServerConfig, crypto::CryptoProvider, pki_types::PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore, ServerConfig, pki_types::PrivateKeyDer};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::{net::TcpStream, time::timeout};
@@ -24,6 +25,9 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
 
 /// Only turns a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(60);
+
+/// What every certificate is good for: loopback, and the Service of the examples.
+const NAMES: [&str; 2] = ["127.0.0.1", "extension.default.svc"];
 
 pub(crate) const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 pub(crate) const PODS: &str = "/api/v1/namespaces/default/pods";
@@ -43,8 +47,12 @@ impl Authority {
         Self(CertifiedIssuer::self_signed(params, new_key()).unwrap())
     }
 
-    fn issue(&self, name: &str, group: &str) -> (Certificate, KeyPair) {
-        let (mut params, key) = (CertificateParams::new(["127.0.0.1".into()]).unwrap(), new_key());
+    pub(crate) fn pem(&self) -> String {
+        self.0.pem()
+    }
+
+    pub(crate) fn issue(&self, name: &str, group: &str) -> (Certificate, KeyPair) {
+        let (mut params, key) = (CertificateParams::new(NAMES.map(String::from)).unwrap(), new_key());
         params.distinguished_name = DistinguishedName::new();
         params.distinguished_name.push(DnType::CommonName, name);
         params.distinguished_name.push(DnType::OrganizationName, group);
@@ -53,15 +61,11 @@ impl Authority {
 
     pub(crate) fn acceptor(&self) -> TlsAcceptor {
         let (certificate, key) = self.issue("server", "servers");
-        let builder = ServerConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions();
-        let config = builder.unwrap().with_no_client_auth().with_single_cert(vec![certificate.into()], der(&key));
+        let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+        let config = builder.unwrap().with_client_cert_verifier(KeyHolder::new(Vec::new()));
+        let config = config.with_single_cert(vec![certificate.into()], der(&key));
         Arc::new(config.unwrap()).into()
     }
-}
-
-#[expect(deprecated, reason = "ring is the one provider in this workspace")]
-fn provider() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
 }
 
 fn new_key() -> KeyPair {
@@ -108,7 +112,7 @@ impl Cluster {
     fn client(&self, identity: Option<(Certificate, KeyPair)>) -> Client {
         let mut roots = RootCertStore::empty();
         roots.add(self.authority.0.der().clone()).unwrap();
-        let builder = ClientConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions();
+        let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
         let builder = builder.unwrap().with_root_certificates(roots);
         let config = match identity {
             Some((certificate, key)) => builder.with_client_auth_cert(vec![certificate.into()], der(&key)).unwrap(),
@@ -245,6 +249,12 @@ impl Events {
 
 pub(crate) fn named(name: &str) -> Value {
     json!({"metadata": {"name": name}})
+}
+
+/// The documents of a file in `examples/`.
+pub(crate) fn example<const COUNT: usize>(name: &str) -> [Value; COUNT] {
+    let text = fs::read(format!("{}/../examples/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    keelson_conventions::decode_documents(&text).unwrap().try_into().unwrap()
 }
 
 pub(crate) fn text(value: &Value) -> &str {

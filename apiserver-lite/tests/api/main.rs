@@ -1,8 +1,11 @@
 //! The server as clients meet it: a real store, real TLS and HTTP, on loopback.
 #![allow(clippy::unwrap_used, clippy::panic)]
 
+mod conversion;
 mod custom;
 mod harness;
 mod objects;
+mod peer;
 mod security;
 mod streams;
+mod webhooks;

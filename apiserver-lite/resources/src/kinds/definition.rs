@@ -8,6 +8,7 @@ use keelson_conventions::names;
 use keelson_schema::JsonPath;
 use serde_json::{Value, json};
 
+use super::webhook;
 use crate::check::Field;
 use crate::json::{Json, JsonMut};
 use crate::rules::Rules;
@@ -27,12 +28,6 @@ pub(crate) static DEFINITION: Rules = Rules {
     delete,
     validate,
     validate_part: |definition, _| stored_versions(definition),
-    warnings: |definition| match definition.text("spec.conversion.strategy") {
-        "Webhook" => {
-            vec!["spec.conversion: Keelson calls no conversion webhook; versions differ in apiVersion only".into()]
-        }
-        _ => Vec::new(),
-    },
     columns: &[CREATED_AT],
     ..Rules::GENERATIONAL
 };
@@ -136,7 +131,7 @@ fn validate(definition: &Field) {
             "cannot set to true, set x-kubernetes-preserve-unknown-fields to true in spec.versions[*].schema instead";
         spec.field("preserveUnknownFields").invalid(detail);
     }
-    spec.field("conversion.strategy").one_of(&["None", "Webhook"]);
+    conversion(&spec.field("conversion"));
     if is_established(definition.before()) {
         spec.field("scope").immutable();
         spec.field("names.kind").immutable();
@@ -157,6 +152,16 @@ fn group(definition: &Field) {
     if (within("k8s.io") || within("kubernetes.io")) && definition.annotation(APPROVAL).is_none() {
         let detail = format!("protected groups must have approval annotation {APPROVAL:?}");
         definition.field("metadata.annotations").key(APPROVAL).required(detail);
+    }
+}
+
+fn conversion(conversion: &Field) {
+    conversion.field("strategy").one_of(&["None", "Webhook"]);
+    if conversion.text("strategy") == "Webhook" {
+        webhook::client_config(&conversion.field("webhook.clientConfig"));
+        webhook::review_versions(&conversion.field("webhook.conversionReviewVersions"));
+    } else {
+        conversion.field("webhook.clientConfig").forbid("should not be set when strategy is not set to Webhook");
     }
 }
 

@@ -20,3 +20,4 @@ pub(crate) mod scheduling;
 pub mod service;
 pub(crate) mod storage;
 pub(crate) mod volume;
+pub(crate) mod webhook;

@@ -449,3 +449,23 @@ spec:
   hard: {pods: "10", limits.memory: 1Gi}
   scopes: [NotTerminating]
   scopeSelector: {matchExpressions: [{scopeName: PriorityClass, operator: In, values: [sample]}]}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata: {name: sample}
+webhooks:
+  - name: sample.example.com
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    clientConfig: {service: {namespace: default, name: sample, path: /mutate}}
+    rules: [{operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods, pods/exec]}]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata: {name: sample}
+webhooks:
+  - name: sample.example.com
+    admissionReviewVersions: [v2, v1beta1]
+    sideEffects: NoneOnDryRun
+    clientConfig: {url: "https://127.0.0.1:8443/validate"}
+    objectSelector: {matchLabels: {app: sample}}

@@ -146,7 +146,7 @@ pub(super) fn check(
     found
 }
 
-fn compile(text: &str, node: &Node) -> Result<IdedExpr, String> {
+pub(super) fn compile(text: &str, node: &Node) -> Result<IdedExpr, String> {
     if text.len() > MAX_RULE_BYTES {
         return Err(format!("the expression is longer than {MAX_RULE_BYTES} bytes"));
     }
@@ -228,7 +228,7 @@ fn escape(name: &str) -> String {
     name.replace("__", "__underscores__").replace('.', "__dot__").replace('-', "__dash__").replace('/', "__slash__")
 }
 
-fn convert(node: Option<&Node>, value: &Value) -> Cel {
+pub(super) fn convert(node: Option<&Node>, value: &Value) -> Cel {
     match value {
         Value::Null => Cel::Null,
         Value::Bool(flag) => Cel::Bool(*flag),

@@ -1,0 +1,117 @@
+//! An HTTPS server on loopback for the API server to call: a webhook, an identity provider or an aggregated API.
+
+use std::{convert::Infallible, future, net::TcpListener, sync::Arc};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use http::{Request, Response, request::Parts};
+use http_body_util::{BodyExt, Full};
+use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::{sync::Notify, task::JoinSet};
+
+use crate::harness::{Authority, Client};
+
+/// A request that the peer got.
+pub(crate) struct Seen {
+    pub(crate) head: Parts,
+    pub(crate) body: Value,
+}
+
+/// The status and body of an answer, or `None` never to give one.
+pub(crate) type Reply = Option<(u16, Value)>;
+
+struct Shared {
+    answer: Box<dyn Fn(&Seen) -> Reply + Send + Sync>,
+    seen: Mutex<Vec<Seen>>,
+    called: Notify,
+}
+
+pub(crate) struct Peer {
+    pub(crate) port: u16,
+    pub(crate) authority: Authority,
+    shared: Arc<Shared>,
+    serving: JoinSet<()>,
+}
+
+impl Peer {
+    pub(crate) fn start(answer: impl Fn(&Seen) -> Reply + Send + Sync + 'static) -> Self {
+        let (listener, authority) = (TcpListener::bind("127.0.0.1:0").unwrap(), Authority::new());
+        listener.set_nonblocking(true).unwrap();
+        let (port, listener) =
+            (listener.local_addr().unwrap().port(), tokio::net::TcpListener::from_std(listener).unwrap());
+        let shared = Arc::new(Shared { answer: Box::new(answer), seen: Mutex::default(), called: Notify::new() });
+        let (acceptor, state, mut serving) = (authority.acceptor(), Arc::clone(&shared), JoinSet::new());
+        serving.spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((stream, _)) = listener.accept().await {
+                let (handshake, state) = (acceptor.accept(stream), Arc::clone(&state));
+                connections.spawn(async move {
+                    let Ok(stream) = handshake.await else { return };
+                    let service = service_fn(move |request| respond(Arc::clone(&state), request));
+                    let _ = http1::Builder::new().serve_connection(TokioIo::new(stream), service).await;
+                });
+            }
+        });
+        Self { port, authority, shared, serving }
+    }
+
+    /// Closes the port and every connection.
+    pub(crate) async fn stop(&mut self) {
+        self.serving.shutdown().await;
+    }
+
+    pub(crate) fn url(&self, path: &str) -> String {
+        format!("https://127.0.0.1:{}{path}", self.port)
+    }
+
+    pub(crate) fn bundle(&self) -> String {
+        BASE64_STANDARD.encode(self.authority.pem())
+    }
+
+    /// Makes the examples' Service lead here, and points a `clientConfig` or an APIService's `spec` at it.
+    pub(crate) async fn stand_behind(&self, admin: &Client, config: &mut Value) {
+        let spec = json!({"type": "ExternalName", "externalName": "127.0.0.1"});
+        admin
+            .post("/api/v1/namespaces/default/services", json!({"metadata": {"name": "extension"}, "spec": spec}))
+            .await;
+        config["service"]["port"] = self.port.into();
+        config["caBundle"] = self.bundle().into();
+    }
+
+    /// The requests since the last look.
+    pub(crate) fn seen(&self) -> Vec<Seen> {
+        std::mem::take(&mut self.shared.seen.lock())
+    }
+
+    pub(crate) fn paths(&self) -> Vec<String> {
+        self.seen().iter().map(|seen| seen.head.uri.path().to_owned()).collect()
+    }
+
+    /// Waits until there is a request to look at.
+    pub(crate) async fn called(&self) {
+        while self.shared.seen.lock().is_empty() {
+            self.shared.called.notified().await;
+        }
+    }
+}
+
+async fn respond(shared: Arc<Shared>, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+    let (head, body) = request.into_parts();
+    let body = serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap_or_default();
+    let seen = Seen { head, body };
+    let reply = (shared.answer)(&seen);
+    shared.seen.lock().push(seen);
+    shared.called.notify_one();
+    let Some((code, body)) = reply else { return future::pending().await };
+    let response = Response::builder().status(code).header("content-type", "application/json");
+    Ok(response.body(body.to_string().into()).unwrap())
+}
+
+/// Answers an AdmissionReview or a ConversionReview.
+pub(crate) fn review(seen: &Seen, mut response: Value) -> Reply {
+    response["uid"] = seen.body["request"]["uid"].clone();
+    Some((200, json!({"apiVersion": seen.body["apiVersion"], "kind": seen.body["kind"], "response": response})))
+}
