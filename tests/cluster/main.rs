@@ -6,6 +6,7 @@
 mod api;
 mod bad_input;
 mod bench;
+mod chaos;
 mod egress;
 mod fixture;
 #[path = "../../src/image.rs"]

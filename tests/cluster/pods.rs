@@ -40,9 +40,13 @@ impl Cluster {
     /// A cluster whose nodes have [`BUSYBOX`].
     pub(crate) fn with_busybox(options: &[&str]) -> Self {
         let cluster = Self::up(options);
-        let program = success(Command::new("sh").args(["-c", "command -v busybox"]));
-        cluster.load(&Image::of_program(BUSYBOX, Path::new(program.trim()), &["/busybox"]));
+        cluster.load_busybox();
         cluster
+    }
+
+    pub(crate) fn load_busybox(&self) {
+        let program = success(Command::new("sh").args(["-c", "command -v busybox"]));
+        self.load(&Image::of_program(BUSYBOX, Path::new(program.trim()), &["/busybox"]));
     }
 
     pub(crate) fn load(&self, image: &Image<'_>) {
