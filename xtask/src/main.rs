@@ -1,6 +1,8 @@
 //! The project's tasks. This crate builds before any system package is installed, since installing them is one of its jobs.
 
 mod bpf;
+mod chaos;
+mod fuzz;
 mod guest;
 mod packages;
 mod schema;
@@ -21,6 +23,10 @@ enum Task {
     Down(up::Options),
     /// Install what is missing and run the unit, kernel and end-to-end tests
     Test(test::Options),
+    /// Inflict seeded faults on a busy cluster, and check that nothing is lost, broken or leaked
+    Chaos(chaos::Options),
+    /// Feed mutated input to the parsers
+    Fuzz(fuzz::Options),
     /// Install the system packages that building, running and testing need
     Setup,
     /// Run a command in an emulated machine that has IPVS, SCTP and cgroup v2
@@ -36,6 +42,8 @@ fn main() -> ExitCode {
         Task::Up(options) => up::up(&options),
         Task::Down(options) => up::down(&options),
         Task::Test(options) => test::run(&options),
+        Task::Chaos(options) => chaos::run(&options),
+        Task::Fuzz(options) => fuzz::run(&options),
         Task::Guest(options) => guest::run(&options),
         Task::Bpf(options) => bpf::run(&options),
         Task::Schema(options) => schema::run(&options),

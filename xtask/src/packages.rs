@@ -35,6 +35,7 @@ pub(crate) const TO_RUN: &[Package] = &[
 
 const TO_TEST: &[Package] = &[
     package("iproute2", Sign::Program("ip"), "wires the tests' namespaces"),
+    package("bpftool", Sign::Program("bpftool"), "counts the entries of BPF maps, to find leaks"),
     package("nftables", Sign::Program("nft"), "sets up egress, and shows the tests what is in the kernel"),
     package("containernetworking-plugins", Sign::File("/usr/lib/cni/ptp"), "stands in for Keelson's CNI plugin"),
     package("slirp4netns", Sign::Program("slirp4netns"), "carries pods' egress"),

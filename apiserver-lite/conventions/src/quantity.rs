@@ -338,4 +338,23 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn fuzz_quantities() {
+        keelson_fuzz::fuzz(&["1.5Gi", "-100m", "+12e6", "0.000000001E", "7Ei"].map(String::from), |text| {
+            let Ok(amount) = text.parse::<Quantity>() else { return false };
+            assert_eq!(amount.to_string().parse(), Ok(amount));
+            assert_eq!(amount.value().signum(), amount.milli_value().signum());
+            for derived in [amount + amount, Quantity::ZERO - amount - amount, amount.rounded_to_milli()] {
+                assert_eq!(derived.is_zero(), derived.to_string() == "0");
+            }
+            true
+        });
+    }
+
+    #[test]
+    fn cost_is_linear_in_the_digits() {
+        let digits = |count| format!("{0}.{0}Ki", "7".repeat(count));
+        keelson_fuzz::assert_linear("digits", 10_000, digits, |text| text.parse::<Quantity>().unwrap());
+    }
 }

@@ -283,14 +283,17 @@ mod tests {
     }
 
     #[test]
-    fn whatever_parses_survives_printing() {
-        let words = ["a", "b", "1", " ", ",", "=", "!=", "!", " in (", " notin (", ")", ">", "é"];
-        let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..10_000 {
-            let text: String = (0..rng.usize(..8)).filter_map(|_| rng.choice(words)).collect();
-            if let Ok(selector) = text.parse::<Selector>() {
-                assert_eq!(selector.to_string().parse(), Ok(selector), "{text}");
-            }
-        }
+    fn fuzz_label_selectors() {
+        keelson_fuzz::fuzz(&["a=b,c.io/d!=1", "a in (b, 1), !c", "b notin (),a>1,a==b,c"].map(String::from), |text| {
+            let Ok(selector) = text.parse::<Selector>() else { return false };
+            assert_eq!(selector.to_string().parse(), Ok(selector));
+            true
+        });
+    }
+
+    #[test]
+    fn cost_is_linear_in_the_text() {
+        let text = |count| format!("{}a in ({})", "k=v,".repeat(count), "v,".repeat(count));
+        keelson_fuzz::assert_linear("terms", 1000, text, |text| text.parse::<Selector>().unwrap());
     }
 }

@@ -182,4 +182,11 @@ mod tests {
             assert!(path.parse::<JsonPath>().is_err(), "{path}");
         }
     }
+
+    #[test]
+    fn fuzz_json_paths() {
+        let object = serde_json::json!({"a": [{"b": 1, "c.d": "x"}, {"b": [2, 3]}]});
+        let samples = [".a[-1].b[0:1]", r".a[*].c\.d", ".a[?(@.b>=1)]['c.d']"].map(String::from);
+        keelson_fuzz::fuzz(&samples, |text| text.parse::<JsonPath>().is_ok_and(|path| path.first(&object).is_some()));
+    }
 }

@@ -118,4 +118,70 @@ mod tests {
         assert!(run(deepening.into()).unwrap_err().to_string().contains("levels deep"));
         assert!(matches!(run(vec![json!({}); 10_001].into()), Err(PatchError::TooManyOperations { .. })));
     }
+
+    const WRITER: crate::Writer =
+        crate::Writer { manager: "m", subresource: "", separate_status: true, time: "2026-01-01T00:00:00Z" };
+
+    fn pod(variables: usize) -> Value {
+        let env = Vec::from_iter((0..variables).map(|number| json!({"name": format!("v{number}"), "value": "x"})));
+        let container = json!({"name": "c", "env": env, "ports": [{"containerPort": 80, "protocol": "TCP"}]});
+        let metadata = json!({"name": "p", "labels": {"a/b": "c"}, "finalizers": ["x", "y"]});
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}})
+    }
+
+    /// Patches or applies as the API server does, up to the object that it would store.
+    fn write(kind: Option<PatchKind>, live: &Value, change: &Value) -> Option<Value> {
+        let schema = crate::Schema::builtin("v1", "Pod").unwrap();
+        let mut object = match kind {
+            Some(kind) => schema.patch(kind, live.clone(), change.clone()).ok().filter(Value::is_object)?,
+            None => schema.apply(Some(live), change.clone(), WRITER, false).ok()?,
+        };
+        schema.normalize(&mut object).ok()?;
+        if kind.is_some() {
+            schema.track(Some(live), &mut object, WRITER);
+        }
+        Some(object)
+    }
+
+    const WAYS: [Option<PatchKind>; 4] =
+        [Some(PatchKind::Json), Some(PatchKind::Merge), Some(PatchKind::Strategic), None];
+
+    #[test]
+    fn fuzz_patches() {
+        let operations = json!([
+            {"op": "test", "path": "/metadata/labels/a~1b", "value": "c"},
+            {"op": "copy", "from": "/spec/containers/0", "path": "/spec/containers/-"},
+            {"op": "move", "from": "/metadata/finalizers/0", "path": "/metadata/finalizers/1"},
+            {"op": "replace", "path": "/spec/nodeName", "value": "n"},
+            {"op": "remove", "path": "/metadata/managedFields/0/fieldsV1/f:spec"},
+        ]);
+        let container = json!({
+            "name": "c", "$setElementOrder/env": [{"name": "v2"}, {"name": "w"}], "$retainKeys": ["name", "env"],
+            "env": [{"name": "w"}, {"name": "v0", "$patch": "delete"}],
+        });
+        let metadata = json!({"$deleteFromPrimitiveList/finalizers": ["x"], "labels": {"$patch": "replace"}});
+        let live = write(Some(PatchKind::Merge), &json!({}), &pod(3)).unwrap();
+        let strategic = json!({"metadata": metadata, "spec": {"containers": [container]}});
+        keelson_fuzz::fuzz(&[operations, strategic, pod(2), live.clone()], |change| {
+            let written = Vec::from_iter(WAYS.into_iter().filter_map(|way| write(way, &live, change)));
+            for object in &written {
+                let again = write(Some(PatchKind::Merge), object, &json!({})).unwrap();
+                assert_eq!(again["spec"], object["spec"], "an empty patch changed what was stored");
+            }
+            !written.is_empty()
+        });
+    }
+
+    #[test]
+    fn cost_is_linear_in_the_object_and_the_patch() {
+        for way in WAYS {
+            let append = |number| json!({"op": "add", "path": "/metadata/finalizers/-", "value": format!("f{number}")});
+            let change =
+                |size| if way == Some(PatchKind::Json) { (0..size).map(append).collect() } else { pod(size * 2) };
+            let input = |size| (pod(size), change(size));
+            keelson_fuzz::assert_linear(&format!("{way:?}"), 200, input, |(live, change)| {
+                write(way, live, change).unwrap()
+            });
+        }
+    }
 }

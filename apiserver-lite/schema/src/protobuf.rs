@@ -218,17 +218,23 @@ mod tests {
     }
 
     #[test]
-    fn a_damaged_body_gives_an_error_or_an_object() {
-        let (mut random, mut refused) = (fastrand::Rng::with_seed(2), 0);
-        for _ in 0..5000 {
-            let mut damaged = pod();
-            let place = random.usize(..damaged.len());
-            damaged[place] = random.u8(..);
-            match decode_protobuf(&damaged) {
-                Ok(value) => assert!(value.is_object()),
-                Err(_) => refused += 1,
-            }
-        }
-        assert!(refused > 1000, "{refused}");
+    fn fuzz_protobuf() {
+        let schema =
+            Message::of(5, "object").with(29, Message::of(1, "a").with(2, Message::of(24, Message::of(1, ""))));
+        let version = Message::of(1, "v1").with(4, Message::of(1, schema));
+        let definition =
+            body("apiextensions.k8s.io/v1", "CustomResourceDefinition", Message::of(2, Message::of(7, version)));
+        keelson_fuzz::fuzz(&[pod(), definition], |body| {
+            let Ok(mut object) = decode_protobuf(body) else { return false };
+            let [version, kind] = ["apiVersion", "kind"].map(|field| object[field].as_str().unwrap());
+            crate::Schema::builtin(version, kind).unwrap().normalize(&mut object).is_ok()
+        });
+    }
+
+    #[test]
+    fn cost_is_linear_in_the_body() {
+        let containers = |count| (0..count).fold(Message::default(), |spec, _| spec.with(2, Message::of(1, "c")));
+        let pod = |count| body("v1", "Pod", Message::of(2, containers(count)));
+        keelson_fuzz::assert_linear("containers", 1000, pod, |body| decode_protobuf(body).unwrap());
     }
 }

@@ -191,4 +191,11 @@ mod tests {
             assert_eq!(text.parse::<FieldSelector>().unwrap_err().code(), 400, "{text}");
         }
     }
+
+    #[test]
+    fn fuzz_field_selectors() {
+        keelson_fuzz::fuzz(&[r"a=1,b==,c!=x\,y\=\\,".to_owned(), "spec.nodeName=n".to_owned()], |text| {
+            text.parse::<FieldSelector>().inspect_err(|refusal| assert_eq!(refusal.code(), 400)).is_ok()
+        });
+    }
 }

@@ -175,4 +175,22 @@ pub(crate) mod tests {
         let request: Request = serde_json::from_value(entry).unwrap();
         assert!(matches!(request.plugin, Plugin::Keelson(read) if read == network()));
     }
+
+    #[test]
+    fn fuzz_cni_requests() {
+        let ranges = ["10.0.0.0/30", "255.255.255.0/24", "fd00::/64", "::/0"];
+        let sample = json!({"cniVersion": "1.0.0", "type": "keelson", "ranges": ranges, "mtu": 1400, "prevResult": {}});
+        keelson_fuzz::fuzz(&[sample.to_string().into_bytes()], |bytes| {
+            let Ok(Request { plugin: Plugin::Keelson(network), .. }) = serde_json::from_slice(bytes) else {
+                return false;
+            };
+            for range in network.ranges {
+                for last in [None, Some(range.0.network()), Some(range.gateway()), Some(range.0.broadcast())] {
+                    let address = range.after(last).next().unwrap();
+                    assert!(range.contains(address) && address > range.gateway() && address < range.0.broadcast());
+                }
+            }
+            true
+        });
+    }
 }

@@ -114,4 +114,24 @@ mod tests {
             assert_eq!(received, sent);
         }
     }
+
+    #[test]
+    fn fuzz_spdy_frames() {
+        let opening = open([(1, "stdin"), (3, "error")].into_iter()).unwrap();
+        let session = [accepted(), data(3, b"output"), finish(3), frame(GO_AWAY, 0, &[0; 8])].concat();
+        let read = |wire: &[u8], size| {
+            let (mut buffer, mut frames) = (BytesMut::new(), Vec::new());
+            for fragment in wire.chunks(size) {
+                buffer.put(fragment);
+                frames.extend(std::iter::from_fn(|| Frames.decode(&mut buffer).unwrap()));
+            }
+            assert!(buffer.capacity() < 1 << 20, "room was made for a length that was only claimed");
+            (frames, buffer)
+        };
+        keelson_fuzz::fuzz(&[opening, session], |wire| {
+            let whole = read(wire, usize::MAX);
+            assert_eq!(read(wire, 3), whole);
+            whole.1.is_empty()
+        });
+    }
 }
