@@ -1,5 +1,7 @@
 //! Reading and writing objects by dotted path. As in Go, a field that is absent reads as its type's zero.
 
+use std::collections::HashMap;
+
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 use keelson_conventions::{Quantity, Resources, Selector};
@@ -47,6 +49,11 @@ pub(crate) trait Json {
 
     fn texts(&self, path: &str) -> Vec<&str> {
         self.items(path).iter().filter_map(Value::as_str).collect()
+    }
+
+    /// The items of a list, for looking up many. Of two with one name, the first counts.
+    fn by_name(&self, path: &str) -> HashMap<&str, &Value> {
+        self.items(path).iter().rev().map(|item| (item.text("name"), item)).collect()
     }
 
     fn lists(&self, path: &str, text: &str) -> bool {

@@ -187,8 +187,13 @@ pub(crate) fn selector_text(object: &Value, path: &str) -> String {
 
 /// The first `most` items, and how many more there are.
 pub(crate) fn abridged(items: &[String], most: usize) -> String {
-    let shown = items.iter().take(most).join(",");
-    if items.len() > most { format!("{shown} + {} more...", items.len() - most) } else { shown }
+    abridged_from(items, items.len(), most)
+}
+
+/// The same, given only the `first` of `count` items.
+pub(crate) fn abridged_from(first: &[String], count: usize, most: usize) -> String {
+    let shown = first.iter().take(most).join(",");
+    if count > most { format!("{shown} + {} more...", count - most) } else { shown }
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use crate::access::forbid;
@@ -83,14 +84,14 @@ pub(super) fn validate(pod: &Value, cluster: &dyn Cluster) -> Result<(), Denied>
     if !matches!(account.annotation("kubernetes.io/enforce-mountable-secrets"), Some("true" | "True" | "TRUE" | "1")) {
         return Ok(());
     }
-    let listed = |holder: &Value, list, secret| holder.items(list).iter().filter(|it| it["name"] == secret).count();
-    let secrets = references::secrets(pod);
-    for &secret in &secrets {
-        let pulls = listed(pod, "spec.imagePullSecrets", secret);
-        let mounted = secrets.iter().filter(|other| **other == secret).count() > pulls;
-        if pulls > 0 && listed(&account, "imagePullSecrets", secret) == 0
-            || mounted && listed(&account, "secrets", secret) == 0
-        {
+    let (secrets, may_pull, may_mount) =
+        (references::secrets(pod), account.by_name("imagePullSecrets"), account.by_name("secrets"));
+    let uses = secrets.iter().counts();
+    let pulls = pod.items("spec.imagePullSecrets").iter().counts_by(|secret| secret.text("name"));
+    for secret in &secrets {
+        let pulls = pulls.get(secret).copied().unwrap_or_default();
+        let mounted = uses.get(secret).is_some_and(|uses| *uses > pulls);
+        if pulls > 0 && !may_pull.contains_key(secret) || mounted && !may_mount.contains_key(secret) {
             return forbid(format!(
                 "secret {secret:?} is not allowed because service account {name} does not reference that secret"
             ));

@@ -202,7 +202,7 @@ fn job_spec(spec: &Field) {
     }
     let has_policy = spec.has("podFailurePolicy");
     spec.field("podFailurePolicy.rules").at_most_items(MAX_POLICY_RULES);
-    spec.each("podFailurePolicy.rules").for_each(|rule| failure_rule(&rule, spec));
+    spec.each("podFailurePolicy.rules").take(MAX_POLICY_RULES).for_each(|rule| failure_rule(&rule, spec));
     spec.field("podReplacementPolicy").one_of(if has_policy {
         &["Failed"]
     } else {

@@ -217,8 +217,9 @@ fn path_under(path: &Field, roots: &[&str]) {
 
 /// A version that objects may still be stored in cannot be dropped.
 fn stored_versions(definition: &Field) {
+    let versions = definition.by_name("spec.versions");
     for stored in definition.each("status.storedVersions") {
-        if !definition.items("spec.versions").iter().any(|version| version["name"] == stored.str()) {
+        if !versions.contains_key(stored.str()) {
             stored.invalid("missing from spec.versions; objects may still be stored in this version");
         }
     }

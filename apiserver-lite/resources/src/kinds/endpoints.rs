@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::check::Field;
 use crate::json::{Json, JsonMut};
 use crate::rules::{Generation, Rules};
-use crate::table::{AGE, NONE, Row, UNSET, abridged, computed, text};
+use crate::table::{AGE, NONE, Row, UNSET, abridged, abridged_from, computed, text};
 
 const SHOWN: usize = 3;
 const MAX_ENDPOINTS: usize = 1000;
@@ -124,20 +124,23 @@ fn validate_slice(slice: &Field) {
     slice.each("ports").for_each(|port| port_labels(&port));
 }
 
+/// Every address goes with every port, so only those that are shown are spelled out.
 fn host_ports(endpoints: &Row) -> String {
-    let mut all = Vec::new();
+    let (mut shown, mut count) = (Vec::new(), 0);
     for subset in endpoints.items("subsets") {
-        let addresses = || subset.items("addresses").iter().map(|address| address.shown("ip"));
-        if subset.lacks("ports") {
-            all.extend(addresses());
+        let (addresses, ports) = (subset.items("addresses"), subset.items("ports"));
+        count += addresses.len() * ports.len().max(1);
+        let addresses = || addresses.iter().take(SHOWN).map(|address| address.shown("ip"));
+        if ports.is_empty() {
+            shown.extend(addresses());
         }
-        for port in subset.items("ports").iter().map(|port| port.int("port")) {
-            all.extend(
+        for port in ports.iter().take(SHOWN).map(|port| port.int("port")) {
+            shown.extend(
                 addresses().map(|ip| if ip.contains(':') { format!("[{ip}]:{port}") } else { format!("{ip}:{port}") }),
             );
         }
     }
-    if endpoints.lacks("subsets") { NONE.into() } else { abridged(&all, SHOWN) }
+    if endpoints.lacks("subsets") { NONE.into() } else { abridged_from(&shown, count, SHOWN) }
 }
 
 fn slice_ports(slice: &Row) -> String {

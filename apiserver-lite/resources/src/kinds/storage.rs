@@ -113,12 +113,12 @@ fn default_driver(driver: &mut Value) {
 
 fn node_drivers(drivers: &Field) {
     drivers.unique_by("name");
+    let earlier = drivers.before().by_name("");
     for driver in drivers.each("") {
         driver.field("name").require_shaped(driver_name);
         driver.field("nodeID").require();
         driver.non_negative(&["allocatable.count"]);
-        let before = drivers.before().items("").iter().find(|old| old["name"] == *driver.at("name"));
-        if before.is_some_and(|old| old["nodeID"] != *driver.at("nodeID")) {
+        if earlier.get(driver.text("name")).is_some_and(|old| old["nodeID"] != *driver.at("nodeID")) {
             drivers.invalid_as(driver.value.clone(), "field is immutable");
         }
     }

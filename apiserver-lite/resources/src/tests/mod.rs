@@ -2,6 +2,7 @@
 
 mod admission;
 mod authorization;
+mod hostile;
 mod reads;
 mod validation;
 mod writes;

@@ -37,10 +37,12 @@ impl Reader {
     pub(super) fn read(&mut self) -> io::Result<Vec<u8>> {
         let mut output = Vec::new();
         while output.is_empty() && !self.printer.is_done() {
+            let searched = self.pending.len();
             if (&self.file).take(PIECE_BYTES as u64).read_to_end(&mut self.pending)? == 0 {
                 break;
             }
-            if let Some(end) = self.pending.iter().rposition(|byte| *byte == b'\n') {
+            if let Some(end) = self.pending[searched..].iter().rposition(|byte| *byte == b'\n') {
+                let end = searched + end;
                 let records = self.pending[..end].split(|byte| *byte == b'\n');
                 records.for_each(|record| self.printer.print(record, &mut output));
                 self.pending.drain(..=end);
@@ -169,5 +171,37 @@ mod tests {
             seen += &drain(&mut reader);
         }
         assert_eq!(seen, "1\n2\n3\n4\n");
+    }
+
+    #[test]
+    fn fuzz_cri_logs() {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let read = |tail, printer| {
+            let mut reader = Reader::open(log.path(), tail, printer).unwrap();
+            Vec::from_iter(std::iter::from_fn(|| Some(reader.read().unwrap()).filter(|it| !it.is_empty())).flatten())
+        };
+        let sample = [record("P", "a"), record("F", "b c"), record("F:x", ""), record("F", "d")].concat();
+        keelson_fuzz::fuzz(&[sample.into_bytes()], |records| {
+            log.as_file().write_all_at(records, 0).and_then(|()| log.as_file().set_len(records.len() as u64)).unwrap();
+            let whole = read(None, Printer::default());
+            assert!(whole.ends_with(&read(Some(2), Printer::default())));
+            assert_eq!(read(None, Printer { bytes_left: Some(3), ..Printer::default() }), whole[..whole.len().min(3)]);
+            let since = "2026-01-01T00:00:00Z".parse().ok();
+            read(None, Printer { timestamps: true, since, ..Printer::default() }).len() > 64
+        });
+    }
+
+    #[test]
+    fn cost_is_linear_in_a_record_and_in_their_number() {
+        for (what, text) in [("one record", "x".repeat(64)), ("many", record("F", &"x".repeat(32)))] {
+            let log = |size| {
+                let log = tempfile::NamedTempFile::new().unwrap();
+                fs::write(&log, record("F", &text.repeat(size))).unwrap();
+                log
+            };
+            keelson_fuzz::assert_linear(what, 4000, log, |log| {
+                drain(&mut Reader::open(log.path(), None, Printer::default()).unwrap())
+            });
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! A pod's row in `kubectl get`.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use super::{has_ended, is_sidecar};
@@ -17,28 +19,27 @@ pub(super) const COLUMNS: &[Printer] = &[
     computed("Readiness Gates", readiness_gates).or(NONE).wide(),
 ];
 
-fn belongs_to_sidecar(pod: &Value, status: &Value) -> bool {
-    pod.items("spec.initContainers")
-        .iter()
-        .any(|container| container["name"] == status["name"] && is_sidecar(container))
+/// Tells whether a container's status is a sidecar's.
+fn sidecar_test(pod: &Value) -> impl Fn(&Value) -> bool {
+    let containers = pod.by_name("spec.initContainers");
+    move |status| containers.get(status.text("name")).is_some_and(|container| is_sidecar(container))
 }
 
 /// The position of the init container that the pod is waiting for.
 fn pending_init(pod: &Value) -> Option<usize> {
+    let of_sidecar = sidecar_test(pod);
     pod.items("status.initContainerStatuses").iter().position(|status| {
         let succeeded = status.has("state.terminated") && status.int("state.terminated.exitCode") == 0;
-        !(succeeded || status.flag("started") && belongs_to_sidecar(pod, status))
+        !(succeeded || status.flag("started") && of_sidecar(status))
     })
 }
 
 /// The statuses that speak for the pod: those of the init containers until it is initialized, and then the rest.
 fn current_statuses(pod: &Value) -> Vec<&Value> {
-    let init = pod.items("status.initContainerStatuses").iter();
+    let (init, of_sidecar) = (pod.items("status.initContainerStatuses").iter(), sidecar_test(pod));
     match pending_init(pod).filter(|_| !pod.is("Initialized")) {
         Some(position) => init.take(position + 1).collect(),
-        None => {
-            init.filter(|status| belongs_to_sidecar(pod, status)).chain(pod.items("status.containerStatuses")).collect()
-        }
+        None => init.filter(|status| of_sidecar(status)).chain(pod.items("status.containerStatuses")).collect(),
     }
 }
 
@@ -112,6 +113,8 @@ fn container_trouble(pod: &Value) -> Option<String> {
 
 fn readiness_gates(pod: &Row) -> String {
     let gates = pod.items("spec.readinessGates");
-    let open = gates.iter().filter(|gate| pod.is(gate.text("conditionType"))).count();
+    let met = pod.items("status.conditions").iter().filter(|condition| condition["status"] == "True");
+    let met: HashSet<_> = met.map(|condition| condition.text("type")).collect();
+    let open = gates.iter().filter(|gate| met.contains(gate.text("conditionType"))).count();
     if gates.is_empty() { String::new() } else { format!("{open}/{}", gates.len()) }
 }

@@ -22,19 +22,25 @@ const ENVIRONMENT_FIELDS: [&str; 9] = [
     "status.podIPs",
 ];
 
+/// What a pod declares for its containers to name.
+struct Declared<'a> {
+    volumes: HashMap<&'a str, &'a Value>,
+    claims: HashMap<&'a str, &'a Value>,
+}
+
 pub(super) fn validate_all(spec: &Field) {
     spec.field("containers").require();
-    let volumes = spec.items("volumes").iter().map(|volume| (volume.text("name"), volume)).collect();
+    let declared = Declared { volumes: spec.by_name("volumes"), claims: spec.by_name("resourceClaims") };
     let (mut names, mut host_ports) = (HashSet::new(), HashSet::new());
     for container in spec.each("containers") {
-        common(&container, spec, &volumes);
+        common(&container, spec, &declared);
         container.field("name").unique(&mut names);
 
         hooks_and_probes(&container, spec);
         claim_host_ports(&container, &mut host_ports);
     }
     for container in spec.each("initContainers") {
-        common(&container, spec, &volumes);
+        common(&container, spec, &declared);
         container.field("name").unique(&mut names);
 
         claim_host_ports(&container, &mut HashSet::new());
@@ -46,24 +52,25 @@ pub(super) fn validate_all(spec: &Field) {
             }
         }
     }
+    let targets = names.clone();
     for container in spec.each("ephemeralContainers") {
-        common(&container, spec, &volumes);
+        common(&container, spec, &declared);
         container.field("name").unique(&mut names);
-        ephemeral(&container, spec);
+        ephemeral(&container, &targets);
     }
 }
 
-fn common(container: &Field, spec: &Value, volumes: &HashMap<&str, &Value>) {
+fn common(container: &Field, spec: &Value, declared: &Declared) {
     container.field("name").require_shaped(names::dns_label);
     container.field("image").require();
     container.field("terminationMessagePolicy").require_one_of(&["File", "FallbackToLogsOnError"]);
     ports(container, spec.flag("hostNetwork"));
     container.each("env").for_each(|variable| environment_variable(&variable));
     container.each("envFrom").for_each(|source| environment_source(&source, &container.field("envFrom")));
-    volumes::mounts(container, volumes);
+    volumes::mounts(container, &declared.volumes);
     restart_rules(container);
     container.field("imagePullPolicy").require_one_of(&["Always", "IfNotPresent", "Never"]);
-    requirements::of_container(container, spec);
+    requirements::of_container(container, spec, &declared.claims);
     security::of_container(&container.field("securityContext"), spec);
 }
 
@@ -78,11 +85,10 @@ fn restart_rules(container: &Field) {
     }
 }
 
-fn ephemeral(container: &Field, spec: &Value) {
+fn ephemeral(container: &Field, targets: &HashSet<&str>) {
     const REFUSAL: &str = "cannot be set for an Ephemeral Container";
-    let mut targets = spec.items("containers").iter().chain(spec.items("initContainers"));
     if let Some(target) = container.filled("targetContainerName")
-        && !targets.any(|container| container["name"] == target.str())
+        && !targets.contains(target.str())
     {
         target.not_found();
     }

@@ -1,6 +1,6 @@
 //! Validation of requests and limits.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use keelson_conventions::{Quantity, pod_requests};
 use serde_json::Value;
@@ -12,11 +12,11 @@ use crate::kinds::limits::{amount, container_resource_name, is_extended, is_huge
 
 const SIZE_DIVISORS: [&str; 13] = ["1", "1k", "1M", "1G", "1T", "1P", "1E", "1Ki", "1Mi", "1Gi", "1Ti", "1Pi", "1Ei"];
 
-pub(super) fn of_container(container: &Field, spec: &Value) {
+pub(super) fn of_container(container: &Field, spec: &Value, claims: &HashMap<&str, &Value>) {
     let resources = container.field("resources");
     requirements(&resources);
     for claim in resources.each("claims") {
-        if !spec.items("resourceClaims").iter().any(|own| own["name"] == *claim.at("name")) {
+        if !claims.contains_key(claim.text("name")) {
             claim.showing(claim.at("name")).not_found();
         }
     }

@@ -140,9 +140,10 @@ fn status(status: &Field) {
 fn ephemeral_containers(spec: &Field) {
     spec::pod_spec(spec);
     let list = spec.field("ephemeralContainers");
+    let kept = list.by_name("");
     for old in list.before().items("") {
         let name = old.text("name");
-        match list.items("").iter().find(|new| new["name"] == name) {
+        match kept.get(name).copied() {
             None => list.forbidden(format_args!("existing ephemeral containers {name:?} may not be removed")),
             Some(new) if new != old => {
                 list.forbidden(format_args!("existing ephemeral containers {name:?} may not be changed"))

@@ -113,8 +113,9 @@ fn keep_allocations(service: &mut Value, old: &Value) {
     }
     if allocates_node_ports(service) && has_node_ports(old) {
         let taken: HashSet<_> = service.items("spec.ports").iter().map(|port| port.int("nodePort")).collect();
+        let earlier = old.by_name("spec.ports");
         for port in service.items_mut("spec.ports") {
-            let before = old.items("spec.ports").iter().find(|old| old["name"] == port["name"]);
+            let before = earlier.get(port.text("name"));
             port.fill(
                 "nodePort",
                 before.map(|old| old.int("nodePort")).filter(|old| *old != 0 && !taken.contains(old)),
@@ -152,7 +153,8 @@ fn drop_what_the_type_lost(service: &mut Value, old: &Value) {
             service.slot("spec").remove(name);
         }
     }
-    let was_allocated = |port: &Value| old.items("spec.ports").iter().any(|old| old["nodePort"] == port["nodePort"]);
+    let allocated: HashSet<_> = old.items("spec.ports").iter().map(|port| &port["nodePort"]).collect();
+    let was_allocated = |port: &Value| allocated.contains(&port["nodePort"]);
     let mut numbered = service.items("spec.ports").iter().filter(|port| port.has("nodePort"));
     if has_node_ports(old) && !has_node_ports(service) && numbered.all(was_allocated) {
         service.items_mut("spec.ports").iter_mut().for_each(|port| _ = port.remove("nodePort"));
