@@ -9,6 +9,7 @@ use keelson_conventions::{QosClass, Quantity, Resources, is_sidecar, pod_fits_no
 use keelson_node::{Pressure, is_critical};
 
 use crate::pod::{Problem, pod_spec};
+use crate::runtime_config::needs_apparmor;
 use crate::runtime_config::sandbox::dotted;
 use crate::sources::manifests::is_static;
 
@@ -34,7 +35,9 @@ pub(crate) struct Situation<'a> {
     /// The pods that hold resources on the node.
     pub pods: &'a [Arc<Pod>],
     pub pressure: Pressure,
+    pub shutting_down: bool,
     pub allowed_sysctls: &'a [String],
+    pub has_apparmor: bool,
 }
 
 #[derive(Debug, Default)]
@@ -53,11 +56,17 @@ pub(crate) struct Shortage {
 
 pub(crate) fn admit(pod: &Pod, situation: &Situation<'_>) -> Result<Admitted, Problem> {
     let spec = pod_spec(pod);
+    if situation.shutting_down {
+        return Err(Problem::new("NodeShutdown", "Pod was rejected as the node is shutting down."));
+    }
     if !is_critical(pod) {
         check_pressure(spec, situation.pressure)?;
     }
     check_supported(spec, situation.node)?;
     check_sysctls(spec, situation.allowed_sysctls)?;
+    if !situation.has_apparmor && needs_apparmor(pod) {
+        return Err(Problem::new("AppArmor", "Cannot enforce AppArmor: AppArmor is not enabled on the host"));
+    }
     let allocatable =
         Resources::from_api(situation.node.status.as_ref().and_then(|status| status.allocatable.as_ref()));
     let victims = make_room(pod, situation.pods, &allocatable)?;
@@ -249,7 +258,14 @@ mod tests {
         let node = &serde_json::from_value(node).unwrap();
         admit(
             &pod(fields),
-            &Situation { node, pods: &pods, pressure, allowed_sysctls: &["net.core.*".into(), "vm.*".into()] },
+            &Situation {
+                node,
+                pods: &pods,
+                pressure,
+                shutting_down: false,
+                has_apparmor: false,
+                allowed_sysctls: &["net.core.*".into(), "vm.*".into()],
+            },
         )
     }
 
@@ -268,6 +284,8 @@ mod tests {
             (sysctl("kernel.msgmax", false), Some("SysctlForbidden")),
             (sysctl("vm.swappiness", false), Some("SysctlForbidden")),
             (json!({"os": {"name": "windows"}}), Some("PodOSNotSupported")),
+            (json!({"securityContext": {"appArmorProfile": {"type": "RuntimeDefault"}}}), Some("AppArmor")),
+            (json!({"securityContext": {"appArmorProfile": {"type": "Unconfined"}}}), None),
             (json!({"hostUsers": false}), Some("UnsupportedField")),
         ] {
             let refusal = decide(fields.clone(), Pressure::default()).err();

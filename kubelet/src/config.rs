@@ -1,19 +1,27 @@
-//! The kubelet's flags and its `KubeletConfiguration` file. Both are upstream's, and a flag overrides the file.
+//! The kubelet's flags and its `KubeletConfiguration`, both upstream's.
+//!
+//! [`layers`] merges the file, its drop-ins and the [`flags`] into one [`Config`]. [`reload`] does so again whenever a
+//! file changes.
+
+mod flags;
+mod layers;
+pub(crate) mod reload;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{bail, ensure};
 use k8s_openapi::api::core::v1::Taint;
 use keelson_kubelet_server::ServerSettings;
 use keelson_node::GoDuration;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 
+use self::flags::{Flags, Item, item, label};
+use self::layers::Files;
 use crate::backoff::Backoff;
-use crate::document;
+use crate::node::Cloud;
 
 /// Runs the pods of one node.
 #[derive(clap::Args, Debug)]
@@ -25,70 +33,29 @@ pub struct Options {
     /// A KubeletConfiguration, in YAML or JSON
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// A folder of *.conf files that override it, in the order of their names
+    #[arg(long, value_name = "DIR")]
+    config_dir: Option<PathBuf>,
     /// The node's name [default: the host name]
     #[arg(long, value_name = "NAME")]
     pub(crate) hostname_override: Option<String>,
     /// The node's address, or one of each family [default: that of the default route]
-    #[arg(long, value_name = "IP", value_delimiter = ',')]
-    pub(crate) node_ip: Vec<IpAddr>,
+    #[arg(long, value_name = "IP", value_delimiter = ',', value_parser = |text: &str| item(text, str::parse::<IpAddr>))]
+    node_ip: Vec<Item<IpAddr>>,
+    /// "external" leaves the node's addresses and its initialization to a cloud controller manager
+    #[arg(long, value_name = "NAME", value_parser = ["external", ""], hide_possible_values = true)]
+    cloud_provider: Option<String>,
     /// Labels that the node registers with
-    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
-    pub(crate) node_labels: Vec<(String, String)>,
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',', value_parser = |text: &str| item(text, label))]
+    node_labels: Vec<Item<(String, String)>>,
     /// Where the kubelet keeps its pods' volumes and files
     #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
     pub(crate) root_dir: PathBuf,
-    #[command(flatten, next_help_heading = "Overrides of the configuration file")]
-    overrides: Overrides,
-}
-
-/// Each serializes to the name of the setting that it overrides.
-#[derive(clap::Args, Debug, Default, Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Overrides {
-    /// The runtime's socket, as unix:///PATH
-    #[arg(long, value_name = "URL")]
-    container_runtime_endpoint: Option<String>,
-    /// A folder of static pod manifests, or one manifest
-    #[arg(long = "pod-manifest-path", value_name = "PATH")]
-    static_pod_path: Option<PathBuf>,
-    /// The name servers of pods
-    #[arg(long, value_name = "IP", value_delimiter = ',')]
-    #[serde(rename = "clusterDNS")]
-    cluster_dns: Option<Vec<IpAddr>>,
-    /// The domain under which services have their names
-    #[arg(long, value_name = "DOMAIN")]
-    cluster_domain: Option<String>,
-    /// The node's resolver configuration, or "" for none
-    #[arg(long, value_name = "FILE")]
-    resolv_conf: Option<String>,
-    /// cgroupfs or systemd
-    #[arg(long, value_name = "DRIVER")]
-    cgroup_driver: Option<String>,
-    /// The cgroup under which pods run
-    #[arg(long, value_name = "PATH")]
-    cgroup_root: Option<String>,
-    /// Refuse to start on a machine with swap
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
-    fail_swap_on: Option<bool>,
-    /// How many pods the node takes
-    #[arg(long, value_name = "N")]
-    max_pods: Option<u32>,
-    /// The address that the HTTPS server listens on
-    #[arg(long, value_name = "IP")]
-    address: Option<IpAddr>,
-    /// The port that the HTTPS server listens on
-    #[arg(long)]
-    port: Option<u16>,
-    /// The machine's name at its cloud provider
-    #[arg(long, value_name = "ID")]
-    #[serde(rename = "providerID")]
-    provider_id: Option<String>,
-    /// Taints that the node registers with
-    #[arg(long, value_name = "KEY[=VALUE]:EFFECT", value_delimiter = ',', value_parser = taint)]
-    register_with_taints: Option<Vec<Taint>>,
-    /// Sysctls that pods may set beyond the safe ones, by name or as PREFIX*
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    allowed_unsafe_sysctls: Option<Vec<String>>,
+    /// Print the release of Kubernetes that this kubelet stands in for, as kubeadm asks
+    #[arg(long = "version")]
+    pub(crate) print_version: bool,
+    #[command(flatten)]
+    flags: Flags,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -119,6 +86,8 @@ pub(crate) struct Config {
     pub node_status_report_frequency: GoDuration,
     /// Negative for no limit.
     pub node_status_max_images: i32,
+    #[serde(flatten)]
+    pub shutdown: crate::shutdown::Settings,
     #[serde(flatten)]
     pub node: keelson_node::Settings,
     #[serde(flatten)]
@@ -157,6 +126,7 @@ impl Default for Config {
             node_status_update_frequency: seconds(10),
             node_status_report_frequency: seconds(300),
             node_status_max_images: 50,
+            shutdown: Default::default(),
             node: Default::default(),
             server: Default::default(),
         }
@@ -164,43 +134,20 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Reads the configuration, with one warning for each setting that has no effect.
-    pub(crate) fn load(options: &Options) -> anyhow::Result<Self> {
-        let Some(path) = &options.config else { return Ok(Self::parse("", &options.overrides)?.value) };
-        let context = || format!("cannot load the configuration {}", path.display());
-        let text = std::fs::read_to_string(path).with_context(context)?;
-        let document::Parsed { value: mut config, unknown } =
-            Self::parse(&text, &options.overrides).with_context(context)?;
-        for name in unknown {
-            tracing::warn!("the setting {name} in {} has no effect", path.display());
-        }
-        if options.overrides.static_pod_path.is_none() && !config.static_pod_path.as_os_str().is_empty() {
-            config.static_pod_path = path.parent().unwrap_or(Path::new("")).join(&config.static_pod_path);
-        }
-        Ok(config)
+    /// Also returns what it was read from.
+    pub(crate) fn load(options: &Options) -> anyhow::Result<(Self, Files)> {
+        let files = Files::read(options)?;
+        Ok((Self::of(&files, options)?, files))
     }
 
-    fn parse(text: &str, overrides: &Overrides) -> anyhow::Result<document::Parsed<Self>> {
-        let mut settings = match keelson_conventions::decode_documents(text.as_bytes())?.as_mut_slice() {
-            [] => Map::new(),
-            [Value::Object(settings)] => std::mem::take(settings),
-            documents => {
-                // kubeadm's file holds the configurations of several components.
-                let own = documents.iter().find(|document| document["kind"] == "KubeletConfiguration");
-                own.and_then(Value::as_object).cloned().context("no document in it is a KubeletConfiguration")?
-            }
-        };
-        // Generated files spell out every unset field with its zero value, which means "the default".
-        settings.retain(|key, value| !(value.is_null() || *value == "0s" || *value == "" && key != "resolvConf"));
-        if let Value::Object(flags) = serde_json::to_value(overrides)? {
-            settings.extend(flags.into_iter().filter(|(_, value)| !value.is_null()));
-        }
-        let parsed = document::parse::<Self>(settings.into(), text).map_err(|error| anyhow!(error))?;
-        parsed.value.validate()?;
-        Ok(parsed)
+    /// Gives one warning for each setting and flag that has no effect.
+    fn of(files: &Files, options: &Options) -> anyhow::Result<Self> {
+        let merged = files.merge(&options.flags)?;
+        merged.unknown.iter().for_each(|what| tracing::warn!("{what} has no effect"));
+        Ok(merged.value)
     }
 
-    fn validate(&self) -> anyhow::Result<()> {
+    fn check_kind(&self) -> anyhow::Result<()> {
         let expected = Self::default();
         ensure!(self.kind == expected.kind, "its kind is {}, not {}", self.kind, expected.kind);
         ensure!(
@@ -209,6 +156,11 @@ impl Config {
             self.api_version,
             expected.api_version
         );
+        Ok(())
+    }
+
+    fn validate(&self) -> anyhow::Result<()> {
+        self.shutdown.validate()?;
         ensure!(self.node_lease_duration_seconds > 0, "nodeLeaseDurationSeconds must be positive");
         ensure!(self.max_parallel_image_pulls != Some(0), "maxParallelImagePulls must be positive");
         for (name, period) in [
@@ -237,62 +189,50 @@ impl Config {
 
 impl Options {
     pub(crate) fn labels(&self) -> BTreeMap<String, String> {
-        self.node_labels.iter().cloned().collect()
+        self.node_labels.iter().flatten().cloned().collect()
     }
-}
 
-fn label(text: &str) -> Result<(String, String), String> {
-    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
-    let faults = [keelson_conventions::names::qualified_name(key), keelson_conventions::names::label_value(value)];
-    faults.into_iter().flatten().next().map_or_else(|| Ok((key.into(), value.into())), Err)
-}
+    pub(crate) fn node_ips(&self) -> Vec<IpAddr> {
+        self.node_ip.iter().flatten().copied().collect()
+    }
 
-fn taint(text: &str) -> Result<Taint, String> {
-    let parts =
-        text.rsplit_once(':').filter(|(_, effect)| matches!(*effect, "NoSchedule" | "PreferNoSchedule" | "NoExecute"));
-    let (pair, effect) = parts.ok_or("expected KEY[=VALUE]:EFFECT, with NoSchedule, PreferNoSchedule or NoExecute")?;
-    let (key, value) = if pair.contains('=') { label(pair)? } else { label(&format!("{pair}="))? };
-    Ok(Taint { key, value: Some(value).filter(|value| !value.is_empty()), effect: effect.into(), time_added: None })
+    pub(crate) fn cloud(&self) -> Cloud {
+        let provided_ips = self.node_ips().into_iter().filter(|ip| !ip.is_unspecified()).collect();
+        if self.cloud_provider.as_deref() == Some("external") { Cloud::External { provided_ips } } else { Cloud::None }
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use clap::{Args, Command, FromArgMatches};
+
+    use super::layers::File;
     use super::*;
+    use crate::document::Parsed;
 
-    fn parse(text: &str) -> Result<document::Parsed<Config>, String> {
-        Config::parse(text, &Overrides::default()).map_err(|error| format!("{error:#}"))
+    pub(super) fn options(words: &str) -> Result<Options, clap::Error> {
+        let command = Options::augment_args(Command::new("kubelet").no_binary_name(true));
+        Options::from_arg_matches(&command.try_get_matches_from(words.split_whitespace())?)
+    }
+
+    /// The file and its drop-ins are named 0, 1 and so on.
+    pub(super) fn load(texts: &[&str], flags: &str) -> anyhow::Result<Parsed<Config>> {
+        let file = |(at, text): (usize, &&str)| File { path: at.to_string().into(), bytes: text.as_bytes().into() };
+        let mut files = texts.iter().enumerate().map(file);
+        Files { main: files.next(), drop_ins: files.collect() }.merge(&options(flags)?.flags)
     }
 
     #[test]
-    fn a_flag_overrides_the_file() {
-        let flags = Overrides { max_pods: Some(7), ..Overrides::default() };
-        let config = Config::parse("\u{feff}maxPods: 9\r\nclusterDomain: a.test\r\n", &flags).unwrap().value;
-        assert_eq!((config.node.max_pods, config.cluster_domain.as_str()), (7, "a.test"));
-    }
-
-    #[test]
-    fn settings_without_effect_are_named() {
-        let parsed =
-            parse("maxPods: 9\ncpuManagerPolicy: static\ncrashLoopBackOff: {other: 1}\nsyncFrequency: 0s\n").unwrap();
-        assert_eq!(parsed.unknown, ["cpuManagerPolicy", "crashLoopBackOff.other"]);
-    }
-
-    #[test]
-    fn a_bad_value_is_reported_with_its_name_and_line() {
-        for (text, expected) in [
-            ("clusterDomain: a\nmaxPods: many\n", "line 2: maxPods: "),
-            ("maxPods: 1\nclusterDNS: [10.0.0.1, nowhere]\n", "line 2: clusterDNS.1: "),
-            ("kind: Pod\n", "its kind is Pod"),
-        ] {
-            let error = parse(text).err().unwrap();
-            assert!(error.starts_with(expected), "{error}");
-        }
-    }
-
-    #[test]
-    fn taints_parse_with_and_without_a_value() {
-        assert_eq!(taint("a=b:NoSchedule").unwrap().value.as_deref(), Some("b"));
-        assert_eq!(taint("a:NoExecute").unwrap().value, None);
-        assert!(taint("a=b").is_err() && taint("a b:NoSchedule").is_err());
+    fn the_command_lines_of_kubeadm_and_k3s_are_taken() {
+        let flags =
+            "--address=0.0.0.0 --anonymous-auth=false --authentication-token-webhook=true --cloud-provider=external
+            --authorization-mode=Webhook --cgroup-driver=systemd --client-ca-file=/ca.crt --cluster-dns=10.43.0.10
+            --containerd=/c.sock --eviction-hard=imagefs.available<5%,nodefs.available<5% --fail-swap-on=false
+            --eviction-minimum-reclaim=imagefs.available=10% --feature-gates=A=true --healthz-bind-address=127.0.0.1
+            --node-labels= --pod-infra-container-image=pause:3 --read-only-port=0 --serialize-image-pulls=false";
+        let Parsed { value: config, unknown } = load(&[], flags).unwrap();
+        assert_eq!((config.node.cgroup_driver, config.node.fail_swap_on), (keelson_node::CgroupDriver::Systemd, false));
+        let names = ["containerd", "feature-gates", "pod-infra-container-image", "read-only-port"];
+        assert_eq!(unknown, names.map(|name| format!("the flag --{name}")));
     }
 }

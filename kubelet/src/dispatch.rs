@@ -56,6 +56,7 @@ pub(crate) async fn run(kubelet: Arc<Kubelet>, mut verdicts: UnboundedReceiver<V
     let mut api = api_pods(&kubelet);
     let mut runtime = kubelet.runtime.events();
     let mut statics = manifests::follow(&kubelet);
+    let mut shutting_down = kubelet.shutting_down.subscribe();
     let mut surveys = interval(SURVEY_PERIOD);
     surveys.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut dispatcher = Dispatcher::new(kubelet.clone());
@@ -68,6 +69,7 @@ pub(crate) async fn run(kubelet: Arc<Kubelet>, mut verdicts: UnboundedReceiver<V
             Some(ended) = dispatcher.tasks.join_next() => dispatcher.on_gone(&ended.context("a pod's task failed")?).await,
             survey = &mut dispatcher.survey => dispatcher.on_survey(&survey).await,
             () = kubelet.pods.freed.notified() => dispatcher.retry_resizes(),
+            Ok(()) = shutting_down.changed() => dispatcher.revive_statics().await,
             _ = surveys.tick() => dispatcher.begin_survey(),
         }
     }
@@ -183,11 +185,24 @@ impl Dispatcher {
 
     /// A static pod waits until nothing is left of an earlier one of its name, so that the two never run together.
     async fn start_statics(&mut self) {
+        if *self.kubelet.shutting_down.borrow() {
+            return;
+        }
         for pod in self.statics.pods.clone() {
             let is_namesake = |other: Arc<Pod>| is_static(&other) && full_name(&other) == full_name(&pod);
             if self.surveyed && !self.entries.values().any(|entry| is_namesake(entry.handle.pod())) {
                 self.want(pod).await;
             }
+        }
+    }
+
+    /// No controller replaces the static pods that a shutdown stopped before it was called off.
+    async fn revive_statics(&mut self) {
+        if !*self.kubelet.shutting_down.borrow() {
+            let stopped = self.entries.iter().filter(|(_, entry)| entry.handle.is_shut_down());
+            let stopped: HashSet<_> = stopped.map(|(uid, _)| uid.clone()).collect();
+            self.withdraw_where(|pod| is_static(pod) && stopped.contains(uid(pod)));
+            self.start_statics().await;
         }
     }
 
@@ -229,6 +244,10 @@ impl Dispatcher {
         let (granted, resize_pending) = resize::recall(&pod);
         let active = decision.is_ok() && !is_terminal(&pod);
         let handle = self.spawn(Assignment { pod: granted, stored, resize_pending }, active, decision.err());
+        // An earlier kubelet admitted it, and the shutdown has not heard of it.
+        if active && *self.kubelet.shutting_down.borrow() {
+            handle.send(Message::Shutdown { grace: Spec::new(pod.clone()).grace() });
+        }
         self.kubelet.pods.insert(handle.clone());
         self.entries.insert(uid(&pod).into(), Entry { handle, wanted: Some(pod) });
     }
@@ -237,11 +256,15 @@ impl Dispatcher {
     async fn admit(&self, pod: &Pod) -> Result<Admitted, Problem> {
         let kubelet = &self.kubelet;
         let against = |node: &Node| {
-            let (pressure, allowed_sysctls) = (*kubelet.pressure.borrow(), &kubelet.config.allowed_unsafe_sysctls);
-            admission::admit(
-                pod,
-                &admission::Situation { node, pods: &kubelet.pods.active(), pressure, allowed_sysctls },
-            )
+            let situation = admission::Situation {
+                node,
+                pods: &kubelet.pods.active(),
+                pressure: *kubelet.pressure.borrow(),
+                shutting_down: *kubelet.shutting_down.borrow(),
+                allowed_sysctls: &kubelet.config().allowed_unsafe_sysctls,
+                has_apparmor: kubelet.has_apparmor,
+            };
+            admission::admit(pod, &situation)
         };
         let decision = against(&kubelet.node_object.borrow());
         let Some(client) = kubelet.client.clone().filter(|_| decision.is_err()) else { return decision };
@@ -320,7 +343,7 @@ impl Dispatcher {
 fn grant(kubelet: &Kubelet, handle: &Handle, wanted: Arc<Pod>) -> bool {
     let (granted, stored) = (handle.pod(), Some(wanted.clone()));
     let resized = resize::differs(&granted, &wanted);
-    let check = || resize::check(&wanted, &kubelet.pods.active(), kubelet.node.allocatable()).err();
+    let check = || resize::check(&wanted, &kubelet.pods.active(), &kubelet.node.allocatable()).err();
     let resize_pending = resized.then(check).flatten();
     let pod = if resize_pending.is_some() { Arc::new(resize::with_resources_of(&wanted, &granted)) } else { wanted };
     let changed = resized && resize_pending.is_none();

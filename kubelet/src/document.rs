@@ -1,13 +1,28 @@
 //! Reads a typed value from a file that a user wrote, and says where it is wrong.
 
+use std::io::Read;
+use std::path::Path;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+
+const LARGEST_FILE: u64 = 1 << 20;
 
 /// A document's value, and the fields in it that the type does not have.
 pub(crate) struct Parsed<T> {
     pub value: T,
     pub unknown: Vec<String>,
+}
+
+/// Blocks.
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>, String> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
+    match read.map_err(|error| error.to_string())? as u64 {
+        ..=LARGEST_FILE => Ok(bytes),
+        _ => Err("it is larger than 1 MiB".into()),
+    }
 }
 
 /// `text` is the file that `document` came from. An error names the field at fault and its line.

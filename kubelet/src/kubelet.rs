@@ -16,11 +16,11 @@ use kube::runtime::watcher;
 use tokio::sync::{Notify, Semaphore, watch};
 
 use crate::backoff::until_success;
-use crate::config::{Config, Options};
+use crate::config::{Config, Options, reload};
 use crate::images::PullQueue;
 use crate::registry::Registry;
 use crate::sources::services::Services;
-use crate::{dispatch, node};
+use crate::{dispatch, node, shutdown};
 
 /// Sandboxes that start at once, for each processor. More would only make all of them finish last.
 const SANDBOXES_PER_CPU: usize = 3;
@@ -29,10 +29,14 @@ const STATUS_WRITES: usize = 8;
 
 /// Settings, clients and channels. No pod's state is here: each pod's task owns its own.
 pub(crate) struct Kubelet {
-    pub config: Config,
+    /// Replaced whenever its files change.
+    pub config: watch::Sender<Arc<Config>>,
     pub root_dir: PathBuf,
     pub node_name: String,
+    /// The addresses that the kubelet was given or has found. Pods are told [`Self::host_ips`].
     pub node_ips: Vec<IpAddr>,
+    pub cloud: node::Cloud,
+    pub has_apparmor: bool,
     /// Absent in standalone mode.
     pub client: Option<kube::Client>,
     pub recorder: Option<Recorder>,
@@ -49,6 +53,7 @@ pub(crate) struct Kubelet {
     pub status_slots: Semaphore,
     pub abilities: watch::Sender<node::Abilities>,
     pub pressure: watch::Sender<Pressure>,
+    pub shutting_down: watch::Sender<bool>,
     /// The Node as the API has it, or as it would be registered until it does.
     pub node_object: watch::Sender<Arc<Node>>,
     /// Told when a connection to the API server has gone silent, which the watches' may have too.
@@ -57,10 +62,17 @@ pub(crate) struct Kubelet {
 
 /// Runs the kubelet. It returns only if it cannot start.
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let kubelet = Arc::new(Box::pin(Kubelet::new(&options)).await?);
+    if options.print_version {
+        println!("Kubernetes {}", node::VERSION);
+        return Ok(());
+    }
+    let (config, files) = Config::load(&options)?;
+    let kubelet = Arc::new(Box::pin(Kubelet::new(&options, config)).await?);
     let registration = node::registration(&kubelet, options.labels());
     kubelet.node_object.send_replace(Arc::new(registration.clone()));
     tokio::spawn(node::maintain(kubelet.clone(), registration));
+    tokio::spawn(reload::follow(kubelet.clone(), Arc::new(options), files));
+    tokio::spawn(shutdown::guard(kubelet.clone()));
     if let Some(client) = &kubelet.client {
         tokio::spawn(Services::follow(kubelet.clone(), client.clone()));
     }
@@ -68,7 +80,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let verdicts =
         monitor.supervise(kubelet.recorder.clone().map(|recorder| (recorder, node::reference(&kubelet.node_name))));
     let server = Server {
-        settings: kubelet.config.server.clone(),
+        settings: kubelet.config().server.clone(),
         node_name: kubelet.node_name.clone(),
         root_dir: kubelet.root_dir.clone(),
         client: kubelet.client.clone(),
@@ -85,14 +97,14 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 }
 
 impl Kubelet {
-    async fn new(options: &Options) -> anyhow::Result<Self> {
-        let mut config = Config::load(options)?;
+    async fn new(options: &Options, config: Config) -> anyhow::Result<Self> {
         // Under memory pressure the kernel should pick a pod, and not the one process that can evict pods.
         if let Err(error) = std::fs::write("/proc/self/oom_score_adj", config.oom_score_adj.to_string()) {
             tracing::warn!("cannot set oomScoreAdj to {}: {error}", config.oom_score_adj);
         }
         let node_name = node::name(options.hostname_override.as_deref())?;
-        let node_ips = node::addresses(&options.node_ip)?;
+        let cloud = options.cloud();
+        let node_ips = node::addresses(&options.node_ips(), &cloud)?;
         let root_dir = std::path::absolute(&options.root_dir).context("cannot resolve --root-dir")?;
         let client = match &options.kubeconfig {
             Some(path) => Some(keelson_client::connect(Some(path), "kubelet").await?),
@@ -102,17 +114,18 @@ impl Kubelet {
         let introduce = || async { tokio::try_join!(runtime.version(), runtime.cgroup_driver()) };
         let (runtime_version, driver) = until_success("reaching the container runtime", introduce).await;
         // The two must agree, so a runtime that tells its driver overrides the setting.
-        config.node.cgroup_driver = match driver {
+        let cgroup_driver = match driver {
             Some(v1::CgroupDriver::Systemd) => CgroupDriver::Systemd,
             Some(v1::CgroupDriver::Cgroupfs) => CgroupDriver::Cgroupfs,
             None => config.node.cgroup_driver,
         };
-        let node = keelson_node::Node::start(config.node.clone(), &root_dir, runtime.clone()).await?;
+        let settings = keelson_node::Settings { cgroup_driver, ..config.node.clone() };
+        let node = keelson_node::Node::start(settings, &root_dir, runtime.clone()).await?;
         let sources = Sources::new(client.clone());
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Self {
             recorder: client.clone().map(|client| Recorder::new(client, "kubelet", Some(&node_name))),
-            volumes: Volumes::new(&root_dir, node.allocatable().clone(), sources.clone()),
+            volumes: Volumes::new(&root_dir, node.allocatable().as_ref().clone(), sources.clone()),
             services: Services::new(client.is_some()),
             metrics: Metrics::default(),
             pods: Arc::default(),
@@ -123,7 +136,10 @@ impl Kubelet {
             pressure: watch::Sender::default(),
             node_object: watch::Sender::default(),
             silence: Arc::default(),
-            config,
+            shutting_down: watch::Sender::default(),
+            has_apparmor: keelson_node::has_apparmor(),
+            config: watch::Sender::new(Arc::new(config)),
+            cloud,
             root_dir,
             node_name,
             node_ips,
@@ -133,6 +149,26 @@ impl Kubelet {
             node,
             sources,
         })
+    }
+
+    pub(crate) fn config(&self) -> Arc<Config> {
+        self.config.borrow().clone()
+    }
+
+    /// If this fails, nothing has changed.
+    pub(crate) async fn reconfigure(&self, config: Config) -> anyhow::Result<()> {
+        self.node.reconfigure(config.node.clone()).await?;
+        if config.pull_limit() != self.config().pull_limit() {
+            self.pulls.set_limit(config.pull_limit());
+        }
+        self.config.send_replace(Arc::new(config));
+        // There may be room for a deferred resize now.
+        self.pods.freed.notify_one();
+        Ok(())
+    }
+
+    pub(crate) fn host_ips(&self) -> Vec<IpAddr> {
+        self.cloud.host_ips(&self.node_object.borrow(), &self.node_ips)
     }
 
     /// Watches the objects that match a field selector, starting over whenever the API server has gone silent.
@@ -164,6 +200,8 @@ impl keelson_kubelet_server::Kubelet for Kubelet {
     }
 
     fn configuration(&self) -> serde_json::Value {
-        serde_json::to_value(&self.config).unwrap_or_default()
+        let mut settings = serde_json::to_value(self.config()).unwrap_or_default();
+        settings["cgroupDriver"] = serde_json::json!(self.node.settings().cgroup_driver);
+        settings
     }
 }

@@ -3,8 +3,9 @@
 //! Pods come from the API and from a folder of manifests (`sources`). `dispatch` puts each through `admission` and
 //! gives it a task of its own, to which it routes spec changes and the runtime's events. That task, in `pod`, asks
 //! a pure planner what should be happening, carries it out through `runtime_config`, `images` and `probe`, and
-//! reports the pod's status. `node` keeps the Node object and its lease. Volumes, cgroups and the HTTPS server are
-//! crates of their own, wired together in `kubelet`.
+//! reports the pod's status. `node` keeps the Node object and its lease, `config` follows the configuration's files,
+//! and `shutdown` stops the pods before the machine. Volumes, cgroups and the HTTPS server are crates of their own,
+//! wired together in `kubelet`.
 
 mod admission;
 mod backoff;
@@ -12,6 +13,7 @@ mod config;
 mod dispatch;
 mod document;
 mod duration;
+mod file_watch;
 mod images;
 mod kubelet;
 mod node;
@@ -21,6 +23,7 @@ mod probe;
 mod registry;
 mod resize;
 mod runtime_config;
+mod shutdown;
 mod sources;
 mod trace;
 

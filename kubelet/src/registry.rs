@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use futures::future::{BoxFuture, FutureExt, join_all};
 use k8s_openapi::api::core::v1::Pod;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -69,5 +70,9 @@ impl Registry {
 impl keelson_node::Pods for Registry {
     fn admitted(&self) -> Vec<Arc<Pod>> {
         self.active()
+    }
+
+    fn remove_dead_containers(&self) -> BoxFuture<'_, ()> {
+        async { drop(join_all(self.all().iter().map(|handle| handle.reclaim())).await) }.boxed()
     }
 }

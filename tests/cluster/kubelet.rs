@@ -1,5 +1,13 @@
 //! The kubelet against a real runtime, in the situations that its planner's tests can only imagine.
 
+mod features;
+mod node;
+mod pressure;
+mod relay;
+mod reload;
+mod runtimes;
+mod shutdown;
+
 use std::fs;
 
 use serde_json::{Value, json};

@@ -44,7 +44,7 @@ impl Drop for Registry {
 }
 
 #[test]
-fn images_come_from_a_local_and_a_remote_registry_given_the_pull_secret() {
+fn images_come_from_a_local_and_a_remote_registry_given_a_pull_secret_or_the_nodes_login() {
     let (cluster, scratch) = (Cluster::reserve(), tempfile::tempdir().unwrap());
     let (folder, identity) = (scratch.path(), rcgen::generate_simple_self_signed([REMOTE_NAME.into()]).unwrap());
     for (name, text) in [
@@ -75,7 +75,12 @@ fn images_come_from_a_local_and_a_remote_registry_given_the_pull_secret() {
     });
     cluster.create("/api/v1/namespaces/default/secrets", &secret);
     for host in hosts {
-        for (secrets, outcome) in [(json!([]), "401 Unauthorized"), (json!([{"name": "login"}]), "\"running\"")] {
+        for (secrets, of_node, outcome) in [
+            (json!([]), json!({}), "401 Unauthorized"),
+            (json!([{"name": "login"}]), json!({}), "\"running\""),
+            (json!([]), json!({"auths": logins}), "\"running\""),
+        ] {
+            std::fs::write(cluster.folder().join("node-1/var-lib/kubelet/config.json"), of_node.to_string()).unwrap();
             let container = json!({"name": "idle", "image": format!("{host}/idle:1"), "imagePullPolicy": "Always"});
             let pod = json!({"metadata": {"generateName": "pull-"}, "spec": {"containers": [container], "imagePullSecrets": secrets}});
             let name = cluster.create("/api/v1/namespaces/default/pods", &pod)["metadata"]["name"].clone();

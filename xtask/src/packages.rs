@@ -38,6 +38,7 @@ const TO_TEST: &[Package] = &[
     package("bpftool", Sign::Program("bpftool"), "counts the entries of BPF maps, to find leaks"),
     package("nftables", Sign::Program("nft"), "sets up egress, and shows the tests what is in the kernel"),
     package("containernetworking-plugins", Sign::File("/usr/lib/cni/ptp"), "stands in for Keelson's CNI plugin"),
+    package("dbus-daemon", Sign::Program("dbus-daemon"), "carries a test's notice of a shutdown"),
     package("slirp4netns", Sign::Program("slirp4netns"), "carries pods' egress"),
 ];
 

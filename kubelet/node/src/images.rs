@@ -29,18 +29,22 @@ impl Collector {
     }
 
     pub(crate) async fn run(self: std::sync::Arc<Self>) {
-        let settings = self.node.settings();
-        if settings.image_gc_high_threshold_percent == 100 && settings.image_maximum_gc_age.0.is_zero() {
-            return;
-        }
-        while self.store().await.is_err() {
-            sleep(STORE_PATIENCE).await;
-        }
+        let mut changes = self.node.0.terms.subscribe();
         loop {
-            if let Err(error) = self.keep_below_threshold().await {
-                self.events.warn("ImageGCFailed", error.to_string());
+            let settings = changes.borrow_and_update().settings.clone();
+            let is_on = settings.image_gc_high_threshold_percent < 100 || !settings.image_maximum_gc_age.0.is_zero();
+            if is_on {
+                while self.store().await.is_err() {
+                    sleep(STORE_PATIENCE).await;
+                }
+                if let Err(error) = self.keep_below_threshold().await {
+                    self.events.warn("ImageGCFailed", error.to_string());
+                }
             }
-            sleep(PERIOD).await;
+            tokio::select! {
+                _ = changes.changed() => {}
+                () = sleep(PERIOD), if is_on => {}
+            }
         }
     }
 
@@ -63,7 +67,7 @@ impl Collector {
 
     async fn keep_below_threshold(&self) -> Result<()> {
         let store = self.store().await?;
-        let wanted = excess(blocking(move || machine::file_system(&store)).await?, self.node.settings());
+        let wanted = excess(blocking(move || machine::file_system(&store)).await?, &self.node.settings());
         let freed = self.free(wanted).await?;
         if freed < wanted {
             let message =
@@ -79,7 +83,7 @@ impl Collector {
         let images = runtime.list_images().await?;
         let needed = self.needed().await?;
         let mut freed = 0;
-        for image in history.choose(&images, &needed, wanted, self.node.settings(), Instant::now()) {
+        for image in history.choose(&images, &needed, wanted, &self.node.settings(), Instant::now()) {
             match runtime.remove_image(&image.id).await {
                 Ok(()) => freed += image.size,
                 Err(error) => tracing::warn!(image = image.id, %error, "cannot remove an unused image"),

@@ -17,9 +17,11 @@ mod node;
 mod settings;
 pub mod stats;
 
+pub use cgroup::SandboxSize;
 pub use duration::GoDuration;
 pub use error::Error;
 pub use eviction::{Eviction, Pressure, Verdict, is_critical};
+pub use machine::has_apparmor;
 pub use monitor::{Monitor, Pods};
 pub use node::Node;
 pub use settings::{CgroupDriver, Settings};

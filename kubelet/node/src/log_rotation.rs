@@ -79,7 +79,7 @@ struct Due {
 }
 
 fn scan(mut quiet: QuietFolders, node: &Node, pods: &[Arc<Pod>]) -> (QuietFolders, Vec<Due>) {
-    let settings = node.settings();
+    let settings = &node.settings();
     let max_bytes = settings.log_max_bytes().unwrap_or(u64::MAX);
     quiet.forget_written();
     let armed: HashSet<_> = quiet.armed.values().map(|folder| folder.as_os_str()).collect();

@@ -65,6 +65,12 @@ fn meminfo() -> Result<Meminfo> {
     Meminfo::current().at("read", "/proc/meminfo")
 }
 
+/// Whether the kernel can enforce AppArmor profiles.
+pub fn has_apparmor() -> bool {
+    let is_enabled = std::fs::read("/sys/module/apparmor/parameters/enabled").is_ok_and(|flag| flag.starts_with(b"Y"));
+    is_enabled && Path::new("/sys/kernel/security/apparmor").exists()
+}
+
 pub(crate) fn has_swap() -> Result<bool> {
     Ok(meminfo()?.swap_total > 0)
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::{BoxFuture, join_all};
 use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use keelson_client::Recorder;
 use keelson_conventions::QosClass;
@@ -30,6 +30,8 @@ const SHORTEST_RATE_WINDOW: Duration = Duration::from_secs(5);
 pub trait Pods: Send + Sync + 'static {
     /// Those that were admitted and have not finished. Their status is not read.
     fn admitted(&self) -> Vec<Arc<Pod>>;
+    /// Removes the containers and logs of those that have finished.
+    fn remove_dead_containers(&self) -> BoxFuture<'_, ()>;
 }
 
 #[derive(Clone)]

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{Container, NodeSystemInfo, PodSpec};
 use keelson_conventions::{QosClass, Quantity, Resources};
 use keelson_cri::{Runtime, v1};
+use tokio::sync::watch;
 
-use crate::cgroup::{Hierarchy, Limits, Policy, Tree};
+use crate::cgroup::{Hierarchy, Limits, Policy, SandboxSize, Tree};
 use crate::error::{At, Error, Result, blocking};
 use crate::eviction::{Signal, Threshold, thresholds};
 use crate::{Settings, machine};
@@ -16,15 +17,21 @@ use crate::{Settings, machine};
 pub struct Node(pub(crate) Arc<Facts>);
 
 pub(crate) struct Facts {
-    pub(crate) settings: Settings,
     pub(crate) root_dir: PathBuf,
     pub(crate) runtime: Runtime,
-    pub(crate) thresholds: Vec<Threshold>,
     pub(crate) cgroups: Tree,
-    policy: Policy,
-    capacity: Resources,
-    allocatable: Resources,
+    pub(crate) terms: watch::Sender<Arc<Terms>>,
     system_info: NodeSystemInfo,
+}
+
+/// The settings and all that follows from them. A change of the configuration replaces it whole.
+pub(crate) struct Terms {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) thresholds: Vec<Threshold>,
+    policy: Policy,
+    capacity: Arc<Resources>,
+    allocatable: Arc<Resources>,
+    all_pods: Limits,
 }
 
 impl Node {
@@ -34,16 +41,35 @@ impl Node {
         blocking(move || Ok(Self(Arc::new(Facts::gather(settings, root_dir, runtime)?)))).await
     }
 
-    pub fn settings(&self) -> &Settings {
-        &self.0.settings
+    /// Checks new settings as [`Self::start`] does, and puts them in force. The cgroup tree stays where it is.
+    pub async fn reconfigure(&self, settings: Settings) -> Result<()> {
+        let (facts, present) = (self.0.clone(), self.terms());
+        let settings = Settings { cgroup_driver: present.settings.cgroup_driver, ..settings.with_zeros_defaulted() };
+        blocking(move || {
+            let terms = Terms::new(settings, &facts.root_dir, &facts.cgroups.hierarchy)?;
+            if terms.all_pods != present.all_pods {
+                facts.cgroups.limit_all_pods(&terms.all_pods)?;
+            }
+            facts.terms.send_replace(Arc::new(terms));
+            Ok(())
+        })
+        .await
     }
 
-    pub fn capacity(&self) -> &Resources {
-        &self.0.capacity
+    pub(crate) fn terms(&self) -> Arc<Terms> {
+        self.0.terms.borrow().clone()
     }
 
-    pub fn allocatable(&self) -> &Resources {
-        &self.0.allocatable
+    pub fn settings(&self) -> Arc<Settings> {
+        self.terms().settings.clone()
+    }
+
+    pub fn capacity(&self) -> Arc<Resources> {
+        self.terms().capacity.clone()
+    }
+
+    pub fn allocatable(&self) -> Arc<Resources> {
+        self.terms().allocatable.clone()
     }
 
     /// All but the versions of the kubelet and the runtime.
@@ -62,14 +88,16 @@ impl Node {
 
     /// Makes or adopts the pod's cgroup, with the limits of `spec`.
     pub async fn ensure_pod_cgroup(&self, uid: &str, spec: &PodSpec) -> Result<()> {
-        let (facts, uid, qos, limits) = (self.0.clone(), uid.to_owned(), QosClass::of(spec), self.0.policy.pod(spec));
+        let (facts, uid, qos, limits) =
+            (self.0.clone(), uid.to_owned(), QosClass::of(spec), self.terms().policy.pod(spec));
         blocking(move || facts.cgroups.ensure_pod(&uid, qos, limits)).await
     }
 
     /// The first step of a resize: makes room for both the present limits and those of `spec`. When the containers
     /// have changed, [`Self::ensure_pod_cgroup`] narrows it.
     pub async fn widen_pod_cgroup(&self, uid: &str, spec: &PodSpec) -> Result<()> {
-        let (facts, uid, qos, limits) = (self.0.clone(), uid.to_owned(), QosClass::of(spec), self.0.policy.pod(spec));
+        let (facts, uid, qos, limits) =
+            (self.0.clone(), uid.to_owned(), QosClass::of(spec), self.terms().policy.pod(spec));
         blocking(move || facts.cgroups.widen_pod(&uid, qos, limits)).await
     }
 
@@ -87,29 +115,41 @@ impl Node {
 
     /// What the runtime is to enforce on one container.
     pub fn container_resources(&self, spec: &PodSpec, container: &Container) -> v1::LinuxContainerResources {
-        self.0.policy.container(spec, container)
+        self.terms().policy.container(spec, container)
+    }
+
+    pub fn sandbox_resources(&self, spec: &PodSpec) -> SandboxSize {
+        self.terms().policy.sandbox(spec)
     }
 }
 
 impl Facts {
     fn gather(settings: Settings, root_dir: PathBuf, runtime: Runtime) -> Result<Self> {
+        std::fs::create_dir_all(&root_dir).at("create", &root_dir)?;
+        let hierarchy = Hierarchy::detect()?;
+        let terms = Terms::new(settings, &root_dir, &hierarchy)?;
+        let cgroups =
+            Tree::create(hierarchy, terms.settings.cgroup_driver, &terms.settings.cgroup_root, &terms.all_pods)?;
+        let terms = watch::Sender::new(Arc::new(terms));
+        Ok(Self { root_dir, runtime, cgroups, terms, system_info: machine::system_info() })
+    }
+}
+
+impl Terms {
+    fn new(settings: Settings, root_dir: &Path, hierarchy: &Hierarchy) -> Result<Self> {
         settings.validate()?;
         let (thresholds, reserved) = (thresholds(&settings)?, settings.reserved()?);
         if settings.fail_swap_on && machine::has_swap()? {
             return Err(Error::SwapIsOn);
         }
-        std::fs::create_dir_all(&root_dir).at("create", &root_dir)?;
-        let mut capacity = machine::capacity(&root_dir)?;
+        let mut capacity = machine::capacity(root_dir)?;
         capacity.insert("pods".into(), Quantity::from_value(settings.max_pods.into()));
         let allocatable = allocatable(&capacity, &reserved, &thresholds)?;
-
-        let hierarchy = Hierarchy::detect()?;
-        let policy = Policy::new(&settings, &capacity, &hierarchy);
+        let policy = Policy::new(&settings, &capacity, hierarchy);
         let enforced = if settings.enforces_allocatable() { reserved } else { Resources::default() };
         let all_pods = Limits::of_all_pods(&capacity, &enforced, machine::processes()?.limit);
-        let cgroups = Tree::create(hierarchy, settings.cgroup_driver, &settings.cgroup_root, &all_pods)?;
-        let system_info = machine::system_info();
-        Ok(Self { settings, root_dir, runtime, thresholds, cgroups, policy, capacity, allocatable, system_info })
+        let (settings, capacity, allocatable) = (settings.into(), capacity.into(), allocatable.into());
+        Ok(Self { settings, thresholds, policy, capacity, allocatable, all_pods })
     }
 }
 

@@ -8,22 +8,26 @@ use std::sync::{Arc, Weak};
 
 pub(crate) use credentials::Keyring;
 pub(crate) use reference::Reference;
-use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, SemaphorePermit};
+use tokio::sync::{Mutex, OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
 
 /// Lets pulls run side by side, up to a limit, but never two of the same image.
 pub(crate) struct PullQueue {
-    slots: Semaphore,
+    slots: parking_lot::Mutex<Arc<Semaphore>>,
     by_image: parking_lot::Mutex<HashMap<String, Weak<Mutex<()>>>>,
 }
 
 impl PullQueue {
     pub(crate) fn new(limit: Option<usize>) -> Self {
-        let slots = limit.unwrap_or(usize::MAX).clamp(1, Semaphore::MAX_PERMITS);
-        Self { slots: Semaphore::new(slots), by_image: Default::default() }
+        Self { slots: slots(limit).into(), by_image: Default::default() }
+    }
+
+    /// The pulls that run or wait already keep to the earlier limit.
+    pub(crate) fn set_limit(&self, limit: Option<usize>) {
+        *self.slots.lock() = slots(limit);
     }
 
     /// Waits for the turn to pull `image`, which lasts until the result is dropped.
-    pub(crate) async fn turn(&self, image: &str) -> (OwnedMutexGuard<()>, Option<SemaphorePermit<'_>>) {
+    pub(crate) async fn turn(&self, image: &str) -> (OwnedMutexGuard<()>, Option<OwnedSemaphorePermit>) {
         let lock = {
             let mut by_image = self.by_image.lock();
             by_image.retain(|_, lock| lock.strong_count() > 0);
@@ -31,6 +35,11 @@ impl PullQueue {
             by_image.insert(image.into(), Arc::downgrade(&lock));
             lock
         };
-        (lock.lock_owned().await, self.slots.acquire().await.ok())
+        let slots = self.slots.lock().clone();
+        (lock.lock_owned().await, slots.acquire_owned().await.ok())
     }
+}
+
+fn slots(limit: Option<usize>) -> Arc<Semaphore> {
+    Arc::new(Semaphore::new(limit.unwrap_or(usize::MAX).clamp(1, Semaphore::MAX_PERMITS)))
 }

@@ -56,7 +56,7 @@ pub(super) async fn follow(kubelet: Arc<Kubelet>, sender: watch::Sender<Health>)
             Ok((status, images)) => {
                 answered = Instant::now();
                 kubelet.abilities.send_replace(Abilities::of(&status));
-                health = Some(Health::of(&status, images, kubelet.config.node_status_max_images));
+                health = Some(Health::of(&status, images, kubelet.config().node_status_max_images));
             }
             Err(error) if answered.elapsed() > OUTAGE_PATIENCE => {
                 health.get_or_insert_default().faults = vec![format!("container runtime is down: {}", error.message())];
@@ -68,7 +68,7 @@ pub(super) async fn follow(kubelet: Arc<Kubelet>, sender: watch::Sender<Health>)
             announced = true;
         }
         if health.as_ref().is_some_and(|health| health.faults.is_empty()) {
-            sleep(kubelet.config.node_status_update_frequency.0).await;
+            sleep(kubelet.config().node_status_update_frequency.0).await;
             was_ready = Instant::now();
         } else {
             sleep((was_ready.elapsed() / 50).clamp(QUICKEST_CHECK, SLOWEST_CHECK_WHILE_UNREADY)).await;

@@ -5,8 +5,10 @@ use std::net::{IpAddr, UdpSocket};
 use anyhow::{Context, bail};
 use k8s_openapi::api::core::v1::ObjectReference;
 
+use super::Cloud;
+
 pub(crate) fn name(given: Option<&str>) -> anyhow::Result<String> {
-    let name = match given {
+    let name = match given.filter(|name| !name.is_empty()) {
         Some(name) => name.trim().to_lowercase(),
         None => nix::unistd::gethostname().context("cannot read the host name")?.to_string_lossy().to_lowercase(),
     };
@@ -16,16 +18,23 @@ pub(crate) fn name(given: Option<&str>) -> anyhow::Result<String> {
     }
 }
 
-/// The given addresses, or else the one from which the node would reach the world.
-pub(crate) fn addresses(given: &[IpAddr]) -> anyhow::Result<Vec<IpAddr>> {
+/// The given addresses, or else the one from which the node would reach the world. `::` prefers IPv6 for that.
+pub(crate) fn addresses(given: &[IpAddr], cloud: &Cloud) -> anyhow::Result<Vec<IpAddr>> {
+    let mut routes = [("0.0.0.0:0", "192.0.2.1:9"), ("[::]:0", "[2001:db8::1]:9")];
     match given {
-        [] => {
-            let found =
-                source_towards("0.0.0.0:0", "192.0.2.1:9").or_else(|_| source_towards("[::]:0", "[2001:db8::1]:9"));
-            Ok(vec![found.context("the machine has no default route to take its address from; set --node-ip")?])
+        _ if given.len() <= 1 && given.iter().all(IpAddr::is_unspecified) => {
+            if given.iter().any(IpAddr::is_ipv6) {
+                routes.reverse();
+            }
+            match (routes.into_iter().find_map(|(any, destination)| source_towards(any, destination).ok()), cloud) {
+                (None, Cloud::None) => {
+                    bail!("the machine has no default route to take its address from; set --node-ip")
+                }
+                (found, _) => Ok(found.into_iter().collect()),
+            }
         }
         _ if given.iter().any(IpAddr::is_unspecified) => {
-            bail!("--node-ip takes addresses of this machine, not 0.0.0.0 or ::")
+            bail!("--node-ip takes 0.0.0.0 or :: only by itself")
         }
         [_] => Ok(given.to_vec()),
         [first, second] if first.is_ipv4() != second.is_ipv4() => Ok(given.to_vec()),

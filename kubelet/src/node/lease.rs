@@ -18,11 +18,11 @@ const NAMESPACE: &str = "kube-node-lease";
 
 pub(super) async fn renew(kubelet: Arc<Kubelet>, client: kube::Client) {
     let api = Api::<Lease>::namespaced(client, NAMESPACE);
-    let seconds = kubelet.config.node_lease_duration_seconds;
-    let period = Duration::from_secs(seconds.into()) / 4;
     let mut nodes = kubelet.node_object.subscribe();
     let (mut backoff, mut failing) = (Backoff::default(), false);
     while let Ok(node) = nodes.wait_for(|node| node.metadata.uid.is_some()).await.map(|node| node.clone()) {
+        let seconds = kubelet.config().node_lease_duration_seconds;
+        let period = Duration::from_secs(seconds.into()) / 4;
         // Giving up on a call closes its connection, so the next one opens another.
         let failure =
             match timeout((period / 2).max(Duration::from_secs(2)), Box::pin(write(&api, &node, seconds))).await {

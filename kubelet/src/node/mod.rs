@@ -1,5 +1,6 @@
 //! The node as the API sees it: its registration, its status and its lease.
 
+mod cloud;
 mod health;
 mod identity;
 mod lease;
@@ -19,27 +20,39 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
+pub(crate) use self::cloud::Cloud;
+use self::cloud::PROVIDED_IP;
 pub(crate) use self::health::Abilities;
 use self::health::Health;
 pub(crate) use self::identity::{addresses, name, reference};
 use self::status::Facts;
+pub(crate) use self::status::VERSION;
 use crate::kubelet::Kubelet;
+use crate::pod::Message;
 
 /// The Node that this kubelet would create, before the runtime has been asked how it is.
 pub(crate) fn registration(kubelet: &Kubelet, mut labels: BTreeMap<String, String>) -> Node {
-    let config = &kubelet.config;
+    let config = kubelet.config();
     let status = status::desired(&NodeStatus::default(), &Facts::of(kubelet, &Health::default()), Timestamp::now());
     let architecture = status.node_info.as_ref().map(|info| info.architecture.as_str()).unwrap_or_default();
     labels.insert("kubernetes.io/hostname".into(), kubelet.node_name.clone());
     for domain in ["kubernetes.io", "beta.kubernetes.io"] {
         labels.extend([(format!("{domain}/os"), "linux".into()), (format!("{domain}/arch"), architecture.into())]);
     }
+    let mut taints = config.register_with_taints.clone();
+    taints.extend(kubelet.cloud.taint().filter(|own| config.register_with_taints.iter().all(|it| it.key != own.key)));
+    let annotations = kubelet.cloud.annotation().map(|ips| [(PROVIDED_IP.to_owned(), ips)].into());
     let spec = NodeSpec {
         provider_id: Some(config.provider_id.clone()).filter(|id| !id.is_empty()),
-        taints: Some(config.register_with_taints.clone()).filter(|taints| !taints.is_empty()),
+        taints: Some(taints).filter(|taints| !taints.is_empty()),
         ..NodeSpec::default()
     };
-    let metadata = ObjectMeta { name: Some(kubelet.node_name.clone()), labels: Some(labels), ..ObjectMeta::default() };
+    let metadata = ObjectMeta {
+        name: Some(kubelet.node_name.clone()),
+        labels: Some(labels),
+        annotations,
+        ..ObjectMeta::default()
+    };
     Node { metadata, spec: Some(spec), status: Some(status) }
 }
 
@@ -74,6 +87,8 @@ impl Reporter {
     async fn run(mut self, mut health: watch::Receiver<Health>) {
         let mut events = self.kubelet.watch(self.api.clone(), &format!("metadata.name={}", self.kubelet.node_name));
         let mut pressure = self.kubelet.pressure.subscribe();
+        let (mut configs, mut shutting_down) =
+            (self.kubelet.config.subscribe(), self.kubelet.shutting_down.subscribe());
         let (mut backoff, mut next, mut listed) = (Backoff::default(), Instant::now(), None);
         loop {
             tokio::select! {
@@ -86,6 +101,8 @@ impl Reporter {
                 },
                 Ok(()) = health.changed() => {}
                 Ok(()) = pressure.changed() => {}
+                Ok(()) = configs.changed() => {}
+                Ok(()) = shutting_down.changed() => {}
                 () = sleep_until(next) => {}
             }
             let health = health.borrow_and_update().clone();
@@ -93,7 +110,7 @@ impl Reporter {
             match Box::pin(self.reconcile(&health)).await {
                 Ok(()) => {
                     backoff.reset();
-                    next += self.kubelet.config.node_status_update_frequency.0;
+                    next += self.kubelet.config().node_status_update_frequency.0;
                 }
                 Err(error) => {
                     if status_code(&error).is_some_and(|code| code != 409) {
@@ -108,8 +125,22 @@ impl Reporter {
     fn store(&mut self, node: Option<Node>) {
         self.stored = node.map(Arc::new).map_or(Stored::Absent, Stored::Present);
         if let Stored::Present(node) = &self.stored {
+            let before = self.kubelet.host_ips();
             self.kubelet.node_object.send_replace(node.clone());
+            if self.kubelet.host_ips() != before {
+                self.kubelet.pods.all().iter().for_each(|pod| pod.send(Message::Assigned));
+            }
         }
+    }
+
+    /// A Node that exists already may have been registered with other flags.
+    async fn annotate(&self, node: Arc<Node>) -> kube::Result<Arc<Node>> {
+        let wanted = self.kubelet.cloud.annotation();
+        if node.metadata.annotations.as_ref().and_then(|all| all.get(PROVIDED_IP)) == wanted.as_ref() {
+            return Ok(node);
+        }
+        let patch = Patch::Merge(json!({"metadata": {"annotations": {PROVIDED_IP: wanted}}}));
+        self.api.patch(&self.kubelet.node_name, &PatchParams::default(), &patch).await.map(Arc::new)
     }
 
     async fn reconcile(&mut self, health: &Health) -> kube::Result<()> {
@@ -117,7 +148,7 @@ impl Reporter {
         let facts = Facts::of(&kubelet, health);
         let node = match &self.stored {
             // A node that an administrator has deleted stays deleted until its kubelet restarts.
-            Stored::Absent if kubelet.config.register_node && self.written.is_none() => {
+            Stored::Absent if kubelet.config().register_node && self.written.is_none() => {
                 let status = Some(status::desired(&NodeStatus::default(), &facts, now));
                 let node =
                     self.api.create(&PostParams::default(), &Node { status, ..self.registration.clone() }).await?;
@@ -126,12 +157,12 @@ impl Reporter {
                 return Ok(());
             }
             Stored::Absent | Stored::Unknown => return Ok(()),
-            Stored::Present(node) => node.clone(),
+            Stored::Present(node) => self.annotate(node.clone()).await?,
         };
         let current = node.status.clone().unwrap_or_default();
         let desired = status::desired(&current, &facts, now);
         let is_settled = self.written.as_deref().is_some_and(|(sent, made, at)| {
-            let is_fresh = at.elapsed() < kubelet.config.node_status_report_frequency.0;
+            let is_fresh = at.elapsed() < kubelet.config().node_status_report_frequency.0;
             is_fresh && (desired == current || status::without_times(&desired) == *sent && *made == node.status)
         });
         if is_settled {

@@ -1,20 +1,22 @@
 //! The node's status, as a pure function of the stored one and what the kubelet knows.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{
-    DaemonEndpoint, NodeAddress, NodeCondition, NodeDaemonEndpoints, NodeFeatures, NodeStatus, NodeSystemInfo,
+    DaemonEndpoint, NodeCondition, NodeDaemonEndpoints, NodeFeatures, NodeStatus, NodeSystemInfo,
 };
 use keelson_conventions::Resources;
 use keelson_node::Pressure;
 
+use super::Cloud;
 use super::health::Health;
 use crate::kubelet::Kubelet;
 use crate::pod::time;
 
 /// The release of Kubernetes whose kubelet this one stands in for.
-const VERSION: &str = concat!("v1.34.0+keelson.", env!("CARGO_PKG_VERSION"));
+pub(crate) const VERSION: &str = concat!("v1.34.0+keelson.", env!("CARGO_PKG_VERSION"));
 
 /// Each condition's type, and then its reason, message and event when it is true and when it is false.
 const CONDITIONS: [(&str, [&str; 3], [&str; 3]); 4] = [
@@ -44,10 +46,12 @@ pub(super) struct Facts<'a> {
     name: &'a str,
     ips: &'a [IpAddr],
     port: u16,
-    capacity: &'a Resources,
-    allocatable: &'a Resources,
+    cloud: &'a Cloud,
+    capacity: Arc<Resources>,
+    allocatable: Arc<Resources>,
     info: NodeSystemInfo,
     pressure: Pressure,
+    shutting_down: bool,
     health: &'a Health,
 }
 
@@ -58,7 +62,8 @@ impl<'a> Facts<'a> {
         Self {
             name: &kubelet.node_name,
             ips: &kubelet.node_ips,
-            port: kubelet.config.server.port,
+            port: kubelet.config().server.port,
+            cloud: &kubelet.cloud,
             capacity: kubelet.node.capacity(),
             allocatable: kubelet.node.allocatable(),
             info: NodeSystemInfo {
@@ -67,6 +72,7 @@ impl<'a> Facts<'a> {
                 ..kubelet.node.system_info()
             },
             pressure: *kubelet.pressure.borrow(),
+            shutting_down: *kubelet.shutting_down.borrow(),
             health,
         }
     }
@@ -77,13 +83,11 @@ pub(super) fn desired(stored: &NodeStatus, facts: &Facts<'_>, now: Timestamp) ->
     let mut extended = stored.capacity.clone().unwrap_or_default();
     extended.retain(|name, _| name.contains('/'));
     let with_extended = |own: &Resources| Some(extended.clone().into_iter().chain(own.to_api()).collect());
-    let internal = facts.ips.iter().map(|ip| NodeAddress { type_: "InternalIP".into(), address: ip.to_string() });
-    let hostname = NodeAddress { type_: "Hostname".into(), address: facts.name.into() };
     let health = facts.health;
     NodeStatus {
-        capacity: with_extended(facts.capacity),
-        allocatable: with_extended(facts.allocatable),
-        addresses: Some(internal.chain([hostname]).collect()),
+        capacity: with_extended(&facts.capacity),
+        allocatable: with_extended(&facts.allocatable),
+        addresses: Some(facts.cloud.addresses(stored.addresses.as_deref().unwrap_or_default(), facts.name, facts.ips)),
         conditions: Some(conditions(stored, facts, now)),
         daemon_endpoints: Some(NodeDaemonEndpoints {
             kubelet_endpoint: Some(DaemonEndpoint { port: facts.port.into() }),
@@ -98,7 +102,8 @@ pub(super) fn desired(stored: &NodeStatus, facts: &Facts<'_>, now: Timestamp) ->
 
 fn conditions(stored: &NodeStatus, facts: &Facts<'_>, now: Timestamp) -> Vec<NodeCondition> {
     let Pressure { memory, disk, pid } = facts.pressure;
-    let faults = &facts.health.faults;
+    let faults = facts.health.faults.iter().map(String::as_str);
+    let faults: Vec<_> = faults.chain(facts.shutting_down.then_some("node is shutting down")).collect();
     let own =
         CONDITIONS.iter().zip([memory, disk, pid, faults.is_empty()]).map(|((kind, if_true, if_false), holds)| {
             let (status, [reason, message, _]) = if holds { ("True", if_true) } else { ("False", if_false) };
@@ -156,15 +161,17 @@ mod tests {
     use super::*;
 
     fn over(stored: &NodeStatus, second: i64) -> NodeStatus {
-        let resources = &[("cpu".to_owned(), "2".parse().unwrap())].into_iter().collect();
+        let resources = Arc::new([("cpu".to_owned(), "2".parse().unwrap())].into_iter().collect());
         let facts = Facts {
             name: "node",
             ips: &[],
             port: 10250,
-            capacity: resources,
+            cloud: &Cloud::None,
+            capacity: Arc::clone(&resources),
             allocatable: resources,
             info: NodeSystemInfo::default(),
             pressure: Pressure::default(),
+            shutting_down: false,
             health: &Health::default(),
         };
         desired(stored, &facts, Timestamp::from_second(second).unwrap())

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::record::STABLE_RUN;
 use super::spec::{Member, Spec};
-use super::state::{CRASH_LOOP, Cause, Exit, Phase, Problem, Run, State};
+use super::state::{CRASH_LOOP, Cause, Exit, Phase, Problem, Run, SHUT_DOWN, State};
 
 impl State {
     /// Call after the first observation.
@@ -24,6 +24,8 @@ impl State {
         }
         if let Some(reason @ ("Evicted" | "Preempting")) = status.reason.as_deref() {
             self.end(Cause::Evicted(Problem::new(reason, status.message.as_deref().unwrap_or_default())), now);
+        } else if status.reason.as_deref() == Some(SHUT_DOWN) {
+            self.end(Cause::Shutdown, now + spec.grace());
         } else if matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")) {
             self.end(Cause::Finished, now + spec.grace());
         }

@@ -21,6 +21,8 @@ pub(super) const PULL_FAILED: &str = "ErrImagePull";
 pub(super) const NEVER_PULL: &str = "ErrImageNeverPull";
 pub(super) const BAD_CONFIG: &str = "CreateContainerConfigError";
 pub(super) const CRASH_LOOP: &str = "CrashLoopBackOff";
+/// The reason in the status of a pod that a shutdown of the machine has ended.
+pub(super) const SHUT_DOWN: &str = "Terminated";
 
 #[derive(Clone, Debug)]
 pub(crate) struct State {
@@ -43,6 +45,8 @@ pub(crate) struct State {
     pub ending: Option<Ending>,
     /// The pod is gone from its source, so nobody can ask for its logs any more.
     pub withdrawn: bool,
+    /// The pod has finished, and its logs have to make room.
+    pub reclaimed: bool,
     pub released: bool,
     pub purged: bool,
 }
@@ -186,6 +190,8 @@ pub(crate) enum Cause {
     Rejected(Problem),
     /// The node needs the pod's resources back.
     Evicted(Problem),
+    /// The machine is shutting down.
+    Shutdown,
 }
 
 #[derive(Clone, Debug)]
@@ -289,6 +295,7 @@ impl State {
             retries: Vec::new(),
             ending: None,
             withdrawn: false,
+            reclaimed: false,
             released: false,
             purged: false,
         }
@@ -336,7 +343,9 @@ impl State {
     /// Whether the runtime and the disk should hold nothing of the pod. An evicted pod's logs go with it, as their
     /// size may be the reason.
     pub(crate) fn is_to_purge(&self) -> bool {
-        self.withdrawn || self.ending.as_ref().is_some_and(|ending| matches!(ending.cause, Cause::Evicted(_)))
+        self.withdrawn
+            || self.reclaimed
+            || self.ending.as_ref().is_some_and(|ending| matches!(ending.cause, Cause::Evicted(_)))
     }
 
     pub(crate) fn retry(&self, step: &Step) -> Option<&Retry> {

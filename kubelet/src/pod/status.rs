@@ -11,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use keelson_conventions::QosClass;
 
 use super::spec::{Member, Role, Spec};
-use super::state::{Cause, Exit, Phase, Problem, Run, State};
+use super::state::{Cause, Exit, Phase, Problem, Run, SHUT_DOWN, State};
 use super::step::Step;
 
 /// The conditions that the kubelet removes when it no longer reports them. All others are left as they are.
@@ -141,6 +141,7 @@ pub(crate) fn verdict(cause: &Cause) -> Option<Problem> {
         }
         Cause::Rejected(why) => Some(Problem::new(&why.reason, format!("Pod was rejected: {}", why.message))),
         Cause::Evicted(why) => Some(why.clone()),
+        Cause::Shutdown => Some(Problem::new(SHUT_DOWN, "Pod was terminated in response to imminent node shutdown.")),
     }
 }
 
@@ -150,7 +151,8 @@ fn phase(spec: &Spec, state: &State) -> PodPhase {
     match state.ending.as_ref().filter(|_| state.is_quiet()) {
         Some(ending) => {
             let succeeded = apps.all(|app| app.run.as_ref().and_then(Run::exit).is_some_and(|exit| exit.code == 0));
-            if succeeded && verdict(&ending.cause).is_none() { PodPhase::Succeeded } else { PodPhase::Failed }
+            let may_succeed = matches!(ending.cause, Cause::Finished | Cause::Deleted | Cause::Shutdown);
+            if succeeded && may_succeed { PodPhase::Succeeded } else { PodPhase::Failed }
         }
         None if apps.all(|app| app.previous.is_some() || app.run.as_ref().is_some_and(has_begun)) => PodPhase::Running,
         None => PodPhase::Pending,
@@ -272,7 +274,9 @@ impl Report<'_> {
                 ..PodCondition::default()
             });
         };
-        if let Some(Cause::Evicted(why)) = self.state.ending.as_ref().map(|ending| &ending.cause) {
+        let cause = self.state.ending.as_ref().map(|ending| &ending.cause);
+        if let Some(why) = cause.filter(|cause| matches!(cause, Cause::Evicted(_) | Cause::Shutdown)).and_then(verdict)
+        {
             add("DisruptionTarget", true, Some(Problem::new("TerminationByKubelet", &why.message)));
         }
         if self.state.ending.is_none() {

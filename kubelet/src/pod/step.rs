@@ -80,6 +80,18 @@ impl Step {
         }
     }
 
+    /// The steps that an ending pod gives up on if they hang, with the reason of that failure. The runtime is then read
+    /// to learn how far they got.
+    pub(crate) fn reason_if_abandoned(&self) -> Option<&'static str> {
+        match self {
+            Self::RunSandbox => Some("FailedCreatePodSandBox"),
+            Self::Resize => Some("ResizeError"),
+            Self::On(_, Action::Create) => Some("CreateContainerError"),
+            Self::On(_, Action::Start) => Some("RunContainerError"),
+            _ => None,
+        }
+    }
+
     /// Whether the step's result can tell of something that is already running.
     pub(crate) fn discovers(&self) -> bool {
         matches!(self, Self::Observe | Self::RunSandbox)

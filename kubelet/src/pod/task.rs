@@ -49,6 +49,7 @@ pub(crate) async fn run(
             Some(()) = futures::future::OptionFuture::from(wake.map(sleep_until)) => {}
         }
     }
+    task.context.handle.set_progress(&task.state);
     task.context.kubelet.metrics.forget_pod(task.spec.uid());
 }
 
@@ -93,7 +94,7 @@ impl Task {
         let spec = Arc::new(Spec::new(assignment.pod.clone()));
         let earlier = spec.pod.status.as_ref().and_then(|status| status.start_time.as_ref());
         let start_time = earlier.map_or_else(Timestamp::now, |time| time.0);
-        let state = State::new(&spec, perform::instant_of(start_time), kubelet.config.crash_backoff());
+        let state = State::new(&spec, perform::instant_of(start_time), kubelet.config().crash_backoff());
         let (report, reports) = watch::channel(Report::default());
         let reporter = kubelet.client.clone().map(|client| {
             AbortOnDropHandle::new(tokio::spawn(report::run(client, kubelet.clone(), handle.clone(), reports)))
@@ -122,6 +123,8 @@ impl Task {
             Message::Evict { why, grace } => {
                 self.decide(Decision::End { cause: Cause::Evicted(why), kill_at: Instant::now() + grace })
             }
+            Message::Shutdown { grace } => self.state.end(Cause::Shutdown, Instant::now() + grace),
+            Message::Reclaim => self.state.reclaimed = true,
             Message::Exited(id) => self.state.saw_exit(&id),
             Message::Stopped(id) => {
                 self.state.saw_exit(&id);
@@ -188,6 +191,7 @@ impl Task {
         }
         self.route_exits();
         self.fly(plan.steps);
+        self.context.handle.set_progress(&self.state);
         self.publish();
         plan.wake
     }
@@ -268,7 +272,7 @@ impl Task {
         } else {
             let around = Surroundings {
                 runtime_name: &kubelet.runtime_version.runtime_name,
-                node_ips: &kubelet.node_ips,
+                node_ips: &kubelet.host_ips(),
                 recursive_read_only: kubelet.abilities.borrow().recursive_read_only,
                 start_time: self.start_time,
                 resize_pending: self.assignment.resize_pending.as_ref(),
@@ -284,9 +288,11 @@ impl Task {
         if kubelet.client.is_none() && status::is_ready(&current) {
             handle.timeline.lock().finish(Instant::now(), true, &kubelet.metrics);
         }
+        // A finished mirror stays finished, and its pod is to run again when the machine is back.
+        let is_silent = self.state.withdrawn || is_static(&self.spec.pod) && handle.is_shut_down();
         let next = Report {
             status: Some(current),
-            stored: self.assignment.stored.clone().filter(|_| !self.state.withdrawn),
+            stored: self.assignment.stored.clone().filter(|_| !is_silent),
             delete: self.state.released && self.spec.pod.metadata.deletion_timestamp.is_some(),
         };
         self.report.send_if_modified(|report| !std::mem::replace(report, next.clone()).is_same(&next));

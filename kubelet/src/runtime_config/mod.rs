@@ -12,6 +12,7 @@ use std::collections::HashMap;
 
 use keelson_cri::labels;
 
+pub(crate) use self::security::needs_apparmor;
 use crate::pod::Spec;
 
 /// The image as the spec named it. The runtime only remembers what that name resolved to.

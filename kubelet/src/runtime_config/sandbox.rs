@@ -16,6 +16,7 @@ pub(crate) struct Inputs<'a> {
     pub dns: v1::DnsConfig,
     pub log_dir: &'a Path,
     pub cgroup_parent: String,
+    pub size: keelson_node::SandboxSize,
 }
 
 pub(crate) fn config(spec: &Spec, inputs: Inputs<'_>) -> v1::PodSandboxConfig {
@@ -41,8 +42,8 @@ pub(crate) fn config(spec: &Spec, inputs: Inputs<'_>) -> v1::PodSandboxConfig {
             cgroup_parent: inputs.cgroup_parent,
             security_context: Some(security::of_sandbox(spec)),
             sysctls: sysctls.map(|sysctl| (dotted(&sysctl.name), sysctl.value.clone())).collect(),
-            overhead: None,
-            resources: None,
+            overhead: Some(inputs.size.overhead),
+            resources: Some(inputs.size.containers),
         }),
         windows: None,
     }

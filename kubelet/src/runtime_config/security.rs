@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use k8s_openapi::api::core::v1::{SELinuxOptions, SeccompProfile, SecurityContext};
+use k8s_openapi::api::core::v1::{Container, Pod, SELinuxOptions, SeccompProfile, SecurityContext};
 use keelson_cri::v1::security_profile::ProfileType;
 use keelson_cri::v1::{self, Int64Value, NamespaceMode, SecurityProfile};
 
-use crate::pod::{Image, Member, Spec, annotation};
+use crate::pod::{Image, Member, Spec, annotation, pod_spec};
 
 const MASKED_PATHS: [&str; 12] = [
     "/proc/asound",
@@ -88,7 +88,7 @@ pub(super) fn of_container(
         masked_paths: paths(&MASKED_PATHS),
         readonly_paths: paths(&READ_ONLY_PATHS),
         seccomp: Some(seccomp.profile(own.seccomp_profile.as_ref().or(pod.seccomp_profile.as_ref()))?),
-        apparmor: apparmor(spec, member, own),
+        apparmor: apparmor(&spec.pod, member.container),
         ..Default::default()
     })
 }
@@ -123,9 +123,18 @@ impl Seccomp<'_> {
     }
 }
 
-fn apparmor(spec: &Spec, member: Member<'_>, own: &SecurityContext) -> Option<SecurityProfile> {
-    let annotated = annotation(&spec.pod, &format!("container.apparmor.security.beta.kubernetes.io/{}", member.name()));
-    let (kind, name) = match (&own.app_armor_profile, annotated, &spec.security().app_armor_profile) {
+/// Whether a container of the pod asks to be confined.
+pub(crate) fn needs_apparmor(pod: &Pod) -> bool {
+    let spec = pod_spec(pod);
+    let mut profiles = spec.init_containers.iter().flatten().chain(&spec.containers).filter_map(|it| apparmor(pod, it));
+    profiles.any(|profile| profile.profile_type() != ProfileType::Unconfined)
+}
+
+fn apparmor(pod: &Pod, container: &Container) -> Option<SecurityProfile> {
+    let own = container.security_context.as_ref().and_then(|context| context.app_armor_profile.as_ref());
+    let annotated = annotation(pod, &format!("container.apparmor.security.beta.kubernetes.io/{}", container.name));
+    let of_pod = pod_spec(pod).security_context.as_ref().and_then(|context| context.app_armor_profile.as_ref());
+    let (kind, name) = match (own, annotated, of_pod) {
         (Some(field), ..) | (None, None, Some(field)) => (field.type_.as_str(), field.localhost_profile.as_deref()),
         (None, Some(text), _) => (text, text.strip_prefix("localhost/")),
         (None, None, None) => return None,
@@ -216,6 +225,20 @@ mod tests {
         let merged = context(of_pod, json!({"runAsUser": 9}), &Image::default()).unwrap();
         assert_eq!((merged.run_as_user, merged.run_as_group), (Some(number(9)), Some(number(2))));
         assert_eq!(merged.supplemental_groups, [3, 4]);
+    }
+
+    #[test]
+    fn a_containers_apparmor_profile_overrides_its_pods() {
+        let (usual, local) = (json!({"type": "RuntimeDefault"}), json!({"type": "Localhost", "localhostProfile": "p"}));
+        for (of_pod, own, expected) in [
+            (&Value::Null, &Value::Null, None),
+            (&usual, &Value::Null, Some(profile(ProfileType::RuntimeDefault, ""))),
+            (&usual, &local, Some(profile(ProfileType::Localhost, "p"))),
+        ] {
+            let merged =
+                context(json!({"appArmorProfile": of_pod}), json!({"appArmorProfile": own}), &Image::default());
+            assert_eq!(merged.unwrap().apparmor, expected);
+        }
     }
 
     #[test]

@@ -2,13 +2,11 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt};
-use inotify::{EventStream, Inotify, WatchMask};
 use k8s_openapi::api::core::v1::{Pod, Toleration};
 use keelson_conventions::{Resources, names};
 use ring::digest::{SHA256, digest};
@@ -16,15 +14,13 @@ use serde_json::Value;
 
 use super::mirror::full_name;
 use crate::document;
+use crate::file_watch::FileWatch;
 use crate::kubelet::Kubelet;
 use crate::pod::{annotation, pod_spec, uid};
 use crate::resize::containers_mut;
 
 pub(crate) const SOURCE_ANNOTATION: &str = "kubernetes.io/config.source";
 const HASH_ANNOTATION: &str = "kubernetes.io/config.hash";
-const LARGEST_MANIFEST: u64 = 1 << 20;
-/// Editors save by removing and writing. Waiting this long makes that one change.
-const SETTLE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct StaticPods {
@@ -48,40 +44,28 @@ pub(crate) fn is_static(pod: &Pod) -> bool {
 
 /// Yields the static pods at once, and again after each change.
 pub(crate) fn follow(kubelet: &Kubelet) -> BoxStream<'static, StaticPods> {
-    let (path, period) = (kubelet.config.static_pod_path.clone(), kubelet.config.file_check_frequency.0);
-    if path.as_os_str().is_empty() {
-        return stream::iter([StaticPods { pods: Vec::new(), read: true, complete: true }]).boxed();
-    }
-    let folder =
-        Folder { path, node_name: kubelet.node_name.clone(), files: BTreeMap::new(), complaints: HashSet::new() };
-    let start = (folder, StaticPods::default(), None::<EventStream<Vec<u8>>>);
-    let changes = stream::unfold(start, move |(mut folder, last, mut events)| async move {
+    let node_name = kubelet.node_name.clone();
+    let folder = Folder { path: PathBuf::new(), node_name, files: BTreeMap::new(), complaints: HashSet::new() };
+    let start = (folder, StaticPods::default(), FileWatch::default(), kubelet.config.subscribe());
+    let changes = stream::unfold(start, move |(mut folder, last, mut watch, mut configs)| async move {
         loop {
             if last.read {
-                let event = async { events.as_mut()?.next().await };
+                let period = configs.borrow().file_check_frequency.0;
                 tokio::select! {
-                    Some(_) = event => tokio::time::sleep(SETTLE).await,
-                    () = tokio::time::sleep(period) => {}
+                    () = watch.changed(period), if !folder.path.as_os_str().is_empty() => {}
+                    changed = configs.changed() => changed.ok()?,
                 }
             }
-            // A new watch each time drops the events that this reading covers, and follows a folder that was replaced.
-            events = watch(&folder.path).ok();
+            folder.path.clone_from(&configs.borrow_and_update().static_pod_path);
+            watch = FileWatch::new([folder.path.as_path()]);
             let pods;
             (pods, folder) = tokio::task::spawn_blocking(move || (folder.read(), folder)).await.ok()?;
             if pods != last {
-                return Some((pods.clone(), (folder, pods, events)));
+                return Some((pods.clone(), (folder, pods, watch, configs)));
             }
         }
     });
     changes.fuse().boxed()
-}
-
-fn watch(path: &Path) -> std::io::Result<EventStream<Vec<u8>>> {
-    let inotify = Inotify::init()?;
-    let changes = WatchMask::CLOSE_WRITE | WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE;
-    let mask = changes | WatchMask::DELETE_SELF | WatchMask::MOVE_SELF;
-    inotify.watches().add(path, mask).or_else(|_| inotify.watches().add(path.parent().unwrap_or(path), mask))?;
-    inotify.into_event_stream(vec![0; 1024])
 }
 
 struct Folder {
@@ -103,7 +87,7 @@ impl Folder {
         }
         for path in listed.iter().flatten() {
             let known = self.files.entry(path.clone()).or_default();
-            match read_bounded(path).and_then(|text| parse(&text, &self.node_name)) {
+            match document::read(path).and_then(|text| parse(&text, &self.node_name)) {
                 Ok(pods) => *known = Some(pods),
                 Err(error) => drop(complaints.insert(format!("{}: {error}", path.display()))),
             }
@@ -142,15 +126,6 @@ fn list(path: &Path) -> std::io::Result<Vec<PathBuf>> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
         Err(error) if error.kind() == ErrorKind::NotADirectory => Ok(vec![path.into()]),
         Err(error) => Err(error),
-    }
-}
-
-fn read_bounded(path: &Path) -> Result<Vec<u8>, String> {
-    let mut bytes = Vec::new();
-    let read = fs::File::open(path).and_then(|file| file.take(LARGEST_MANIFEST + 1).read_to_end(&mut bytes));
-    match read.map_err(|error| error.to_string())? as u64 {
-        ..=LARGEST_MANIFEST => Ok(bytes),
-        _ => Err("it is larger than 1 MiB".into()),
     }
 }
 

@@ -64,6 +64,13 @@ impl Limits {
     }
 }
 
+/// What a runtime that runs pods in virtual machines sizes one by.
+pub struct SandboxSize {
+    pub containers: v1::LinuxContainerResources,
+    /// That of the pod's RuntimeClass.
+    pub overhead: v1::LinuxContainerResources,
+}
+
 /// What the node's settings and kernel add to a pod's own wishes.
 #[derive(Default)]
 pub(crate) struct Policy {
@@ -133,6 +140,23 @@ impl Policy {
             hugepage_limits: huge_pages.collect(),
             unified: self.unified.iter().map(|&(file, value)| (file.into(), value.into())).collect(),
             ..Default::default()
+        }
+    }
+
+    pub(crate) fn sandbox(&self, spec: &PodSpec) -> SandboxSize {
+        let size = |cpu_request: Quantity, cpu_limit, memory: Quantity| v1::LinuxContainerResources {
+            cpu_shares: shares(cpu_request.milli_value().unsigned_abs()).cast_signed(),
+            cpu_quota: self.quota(cpu_limit).map_or(0, |quota| quota.time.cast_signed()),
+            cpu_period: self.quota_period.map_or(0, |period| period.as_micros() as i64),
+            memory_limit_in_bytes: memory.value(),
+            ..Default::default()
+        };
+        let (requests, limits, overhead) =
+            (pod_requests(spec), pod_limits(spec), Resources::from_api(spec.overhead.as_ref()));
+        let net = |total: &Resources, name| (total.amount(name) - overhead.amount(name)).max(Quantity::ZERO);
+        SandboxSize {
+            containers: size(net(&requests, "cpu"), net(&limits, "cpu"), net(&limits, "memory")),
+            overhead: size(overhead.amount("cpu"), overhead.amount("cpu"), overhead.amount("memory")),
         }
     }
 

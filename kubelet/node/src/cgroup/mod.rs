@@ -12,6 +12,7 @@ use keelson_conventions::QosClass;
 use parking_lot::Mutex;
 
 pub(crate) use self::hierarchy::Hierarchy;
+pub use self::limits::SandboxSize;
 pub(crate) use self::limits::{Limits, Policy};
 use self::name::Name;
 use crate::CgroupDriver;
@@ -44,6 +45,16 @@ impl Tree {
 
     pub(crate) fn all_pods(&self) -> String {
         format!("/{}", self.all_pods.path())
+    }
+
+    /// A memory limit below what the pods hold is refused, as the kernel would kill some to meet it.
+    pub(crate) fn limit_all_pods(&self, limits: &Limits) -> Result<()> {
+        let used = self.hierarchy.memory(&self.all_pods()).map_or(0, |memory| memory.working_set);
+        if let Some(limit) = limits.memory.filter(|limit| *limit < used) {
+            let problem = format!("it leaves {limit} bytes of memory to pods that use {used}");
+            return Err(Error::setting("kubeReserved or systemReserved", problem));
+        }
+        self.apply(&self.all_pods, limits)
     }
 
     pub(crate) fn ensure_pod(&self, uid: &str, qos: QosClass, limits: Limits) -> Result<()> {

@@ -38,12 +38,14 @@ pub(super) struct Assessment {
     pub(super) pause: Duration,
 }
 
+#[derive(Default)]
 pub(super) struct Gauge {
     watched: Vec<Watched>,
     /// How long a condition outlasts its cause, so that it does not flap.
     transition: Duration,
 }
 
+#[derive(Clone, Copy)]
 struct Watched {
     threshold: Threshold,
     crossed_since: Option<Instant>,
@@ -52,9 +54,13 @@ struct Watched {
 }
 
 impl Gauge {
-    pub(super) fn new(thresholds: &[Threshold], transition: Duration) -> Self {
-        let watch = |&threshold| Watched { threshold, crossed_since: None, last_crossed: None, evicting: false };
-        Self { watched: thresholds.iter().map(watch).collect(), transition }
+    /// A threshold that was watched already keeps its history.
+    pub(super) fn watch(&mut self, thresholds: &[Threshold], transition: Duration) {
+        let watch = |&threshold: &Threshold| {
+            let known = self.watched.iter().find(|known| known.threshold == threshold).copied();
+            known.unwrap_or(Watched { threshold, crossed_since: None, last_crossed: None, evicting: false })
+        };
+        *self = Self { watched: thresholds.iter().map(watch).collect(), transition };
     }
 
     pub(super) fn assess(&mut self, readings: &Readings, now: Instant) -> Assessment {
@@ -103,7 +109,9 @@ mod tests {
 
     fn gauge(grace: Option<u64>, reclaim: u64) -> Gauge {
         let (level, reclaim, grace) = (Level::Amount(100), Level::Amount(reclaim), grace.map(Duration::from_secs));
-        Gauge::new(&[Threshold { signal: Signal::Memory, level, grace, reclaim }], Duration::from_secs(60))
+        let mut gauge = Gauge::default();
+        gauge.watch(&[Threshold { signal: Signal::Memory, level, grace, reclaim }], Duration::from_secs(60));
+        gauge
     }
 
     fn memory(available: u64) -> Readings {
@@ -139,6 +147,17 @@ mod tests {
             gauge(None, 50),
             &[(0, 120, false, false), (1, 99, true, true), (2, 120, true, true), (3, 150, true, false)],
         );
+    }
+
+    #[test]
+    fn a_new_configuration_restarts_only_the_thresholds_that_it_changes() {
+        let (mut gauge, start, minute) = (gauge(Some(30), 0), Instant::now(), Duration::from_secs(60));
+        let kept = gauge.watched[0].threshold;
+        gauge.assess(&memory(99), start);
+        gauge.watch(&[kept], minute);
+        assert!(gauge.assess(&memory(99), start + minute).shortage.is_some());
+        gauge.watch(&[Threshold { level: Level::Amount(50), ..kept }], minute);
+        assert!(!gauge.assess(&memory(99), start + minute).pressure.memory);
     }
 
     #[test]

@@ -63,12 +63,14 @@ pub(crate) async fn relieve_pressure(
     events: NodeEvents,
     verdicts: UnboundedSender<Verdict>,
 ) {
-    let node = monitor.node();
-    let gauge = Gauge::new(&node.0.thresholds, node.settings().eviction_pressure_transition_period.0);
-    let mut relief = Relief { monitor, images, events, verdicts, gauge, pressure: Pressure::default() };
+    let mut changes = monitor.node().0.terms.subscribe();
+    let mut relief =
+        Relief { monitor, images, events, verdicts, gauge: Gauge::default(), pressure: Pressure::default() };
     while !relief.verdicts.is_closed() {
+        let terms = changes.borrow_and_update().clone();
+        relief.gauge.watch(&terms.thresholds, terms.settings.eviction_pressure_transition_period.0);
         let pause = relief.step().await.inspect_err(|error| tracing::warn!(%error, "cannot check for pressure"));
-        sleep(pause.unwrap_or(RETRY)).await;
+        let _ = timeout(pause.unwrap_or(RETRY), changes.changed()).await;
     }
 }
 
@@ -88,6 +90,8 @@ impl Relief {
         let Some(mut shortage) = shortage else { return Ok(pause) };
         self.events.warn("EvictionThresholdMet", format!("Attempting to reclaim {}", shortage.resource.name()));
         if shortage.resource.is_on_disk() {
+            // First, because a dead container keeps its image in use.
+            let _ = timeout(RETRY, self.monitor.pods.remove_dead_containers()).await;
             self.images.remove_all_unused().await;
             let (Some(still), _) = self.assess().await? else { return Ok(pause) };
             shortage = still;
@@ -110,7 +114,7 @@ impl Relief {
     async fn assess(&mut self) -> Result<(Option<Shortage>, Duration)> {
         let node = self.monitor.node().clone();
         let watches_images =
-            node.0.thresholds.iter().any(|it| matches!(it.signal, Signal::ImageFsBytes | Signal::ImageFsInodes));
+            node.terms().thresholds.iter().any(|it| matches!(it.signal, Signal::ImageFsBytes | Signal::ImageFsInodes));
         let image_store = if watches_images { self.images.store().await.ok() } else { None };
         let readings = blocking(move || read(&node, image_store)).await?;
         let assessment = self.gauge.assess(&readings, Instant::now());
@@ -147,7 +151,7 @@ fn soft_grace(pod: &Pod, longest_seconds: i64) -> Duration {
 /// Reads the signals that have a threshold.
 fn read(node: &Node, image_store: Option<PathBuf>) -> Result<Readings> {
     let mut readings = Readings::new();
-    for Threshold { signal, .. } in &node.0.thresholds {
+    for Threshold { signal, .. } in &node.terms().thresholds {
         let memory = |usage: crate::stats::MemoryUsage| usage.available().zip(usage.limit);
         let image_fs = || machine::file_system(image_store.as_ref()?).ok();
         let pair = match signal {

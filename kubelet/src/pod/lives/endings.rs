@@ -121,6 +121,34 @@ fn an_eviction_outlives_a_restart_of_the_kubelet() {
 }
 
 #[test]
+fn a_shutdown_outlives_a_restart_of_the_kubelet_and_keeps_the_logs() {
+    for (code, phase) in [(143, "Failed"), (0, "Succeeded")] {
+        let mut world = World::started(json!({}));
+        world.stalled = vec!["Stop main"];
+        world.state.end(Cause::Shutdown, world.now + Duration::from_secs(5));
+        world.settle();
+        world.restart_kubelet();
+        let id = world.state.run("main").unwrap().id.clone();
+        world.end_run(&id, code);
+        world.restart_kubelet();
+        assert_eq!((world.phase(), world.status.reason.as_deref()), (phase, Some("Terminated")));
+        assert!(status::find(world.status.conditions.as_ref().unwrap(), "DisruptionTarget").is_some());
+        assert!(world.state.released && !world.state.purged);
+    }
+}
+
+#[test]
+fn a_finished_pod_keeps_its_result_when_its_containers_make_room() {
+    let mut world = World::started(json!({"restartPolicy": "Never"}));
+    world.exit("main", 0);
+    world.state.reclaimed = true;
+    world.settle();
+    assert!(world.runs.is_empty() && world.sandboxes.is_empty());
+    world.restart_kubelet();
+    assert_eq!((world.phase(), world.shows("main").as_str(), world.did("Start").len()), ("Succeeded", "exit 0", 0));
+}
+
+#[test]
 fn nothing_of_a_rejected_pod_runs() {
     let mut world = World::new(json!({}));
     world.state.end(Cause::Rejected(Problem::new("OutOfcpu", "full")), world.now);

@@ -67,7 +67,7 @@ impl Job {
             recursive_read_only: kubelet.abilities.borrow().recursive_read_only,
             resources: kubelet.node.container_resources(self.spec.spec(), member.container),
             layout: &self.layout(),
-            seccomp: container::Seccomp { root_dir: &kubelet.root_dir, by_default: kubelet.config.seccomp_default },
+            seccomp: container::Seccomp { root_dir: &kubelet.root_dir, by_default: kubelet.config().seccomp_default },
             debug_target: debug_target.transpose()?,
         };
         container::config(&self.spec, member, inputs).map_err(anyhow::Error::msg)
@@ -85,7 +85,7 @@ impl Job {
         let services = kubelet.services.variables(&self.spec).await?;
         let inputs = env::Inputs {
             pod: &self.addressed_pod(),
-            allocatable: kubelet.node.allocatable(),
+            allocatable: &kubelet.node.allocatable(),
             services,
             config_maps,
             secrets,
@@ -95,7 +95,7 @@ impl Job {
 
     /// The pod with the addresses that the downward API offers, which the API may not have been told yet.
     fn addressed_pod(&self) -> Pod {
-        let (own, of_node) = (self.ips(), &self.kubelet().node_ips);
+        let (own, of_node) = (self.ips(), self.kubelet().host_ips());
         let status = PodStatus {
             pod_ip: own.first().map(IpAddr::to_string),
             pod_ips: Some(own.iter().map(|ip| PodIP { ip: ip.to_string() }).collect()),
@@ -107,13 +107,13 @@ impl Job {
     }
 
     pub(super) fn ips(&self) -> Vec<IpAddr> {
-        pod_ips(&self.spec, &self.state, &self.kubelet().node_ips)
+        pod_ips(&self.spec, &self.state, &self.kubelet().host_ips())
     }
 
     async fn write_files(&self, member: Member<'_>, attempt: u32) -> anyhow::Result<()> {
         let of_node = if self.spec.host_network() { tokio::fs::read_to_string("/etc/hosts").await.ok() } else { None };
         let hosts =
-            dns::hosts(&self.spec, &self.kubelet().config.cluster_domain, &self.ips(), &of_node.unwrap_or_default());
+            dns::hosts(&self.spec, &self.kubelet().config().cluster_domain, &self.ips(), &of_node.unwrap_or_default());
         let (layout, name) = (self.layout(), member.name().to_owned());
         blocking(move || {
             // Other containers have this very file mounted, so it is left alone unless it has to change.

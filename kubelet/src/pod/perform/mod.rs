@@ -7,6 +7,7 @@ mod probes;
 mod sandbox;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::{BoxFuture, FutureExt};
 use jiff::Timestamp;
@@ -24,6 +25,10 @@ use crate::kubelet::Kubelet;
 use crate::runtime_config::layout::Layout;
 
 type Result<T = Outcome, E = Problem> = std::result::Result<T, E>;
+
+/// How long a pod that is ending waits for a call that was to get it running. A cancelled call leaves the runtime more
+/// to undo than a finished one, so one that is merely slow is let be.
+const ENDING_PATIENCE: Duration = Duration::from_secs(4);
 
 /// What all the steps of one pod share.
 pub(super) struct Context {
@@ -45,7 +50,15 @@ struct Job {
 
 pub(super) fn begin(step: &Step, context: Arc<Context>, spec: Arc<Spec>, state: &State) -> BoxFuture<'static, Result> {
     let (job, step) = (Job { context, spec, state: state.clone() }, step.clone());
-    async move { job.perform(&step)?.await }.boxed()
+    async move {
+        let work = job.perform(&step)?;
+        let Some(reason) = step.reason_if_abandoned() else { return work.await };
+        tokio::select! {
+            result = work => result,
+            () = job.context.overdue().boxed() => Err(Problem::new(reason, "the pod ended before the runtime answered")),
+        }
+    }
+    .boxed()
 }
 
 impl Job {
@@ -110,6 +123,11 @@ impl Context {
     pub(super) fn new(kubelet: Arc<Kubelet>, handle: Arc<Handle>, namespace: &str) -> Self {
         let sources = kubelet.sources.for_pod(namespace);
         Self { kubelet, handle, stopped: Notify::new(), ending: CancellationToken::new(), sources }
+    }
+
+    async fn overdue(&self) {
+        self.ending.cancelled().await;
+        tokio::time::sleep(ENDING_PATIENCE).await;
     }
 
     pub(super) fn record_span(&self, name: &'static str, container: Option<&str>, begun: Instant, ended: Instant) {

@@ -91,7 +91,7 @@ impl Job {
         attempt: u32,
     ) -> anyhow::Result<(v1::PodSandboxConfig, Vec<(&'static str, String)>)> {
         let kubelet = self.kubelet();
-        let config = &kubelet.config;
+        let config = kubelet.config();
         let of_node = match config.resolv_conf.as_str() {
             "" => None,
             path => Some(tokio::fs::read_to_string(path).await.with_context(|| format!("reading {path}"))?),
@@ -104,6 +104,7 @@ impl Job {
             dns,
             log_dir: &self.layout().log_dir,
             cgroup_parent: kubelet.node.cgroup_parent(self.spec.uid(), QosClass::of(self.spec.spec())),
+            size: kubelet.node.sandbox_resources(self.spec.spec()),
         };
         Ok((sandbox::config(&self.spec, inputs), warnings))
     }
