@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, bail, ensure};
 use keelson_dataplane::{Change, Dataplane, Error, Frontends, Mode, Presence, Protocol, Rejected, Settings, diff};
 use keelson_dataplane_ebpf::Ebpf;
-use keelson_dataplane_netfilter::{Iptables, Ipvs, Nftables};
+use keelson_dataplane_netfilter::{Iptables, Ipvs, KubeProxyRules, Nftables};
 
 use crate::config::Config;
 
@@ -18,6 +18,16 @@ pub(crate) struct Dataplanes {
     to_drain: BTreeSet<Mode>,
     /// UDP changes that the modes in `to_drain` have yet to hear of.
     missed: Vec<Change>,
+    kube_proxy: Predecessor,
+}
+
+/// Whether another proxy has had rules on this node.
+#[derive(Clone, Copy, PartialEq)]
+enum Predecessor {
+    Unknown,
+    Absent,
+    /// It restores its rules for as long as it runs, so they are looked for again and again.
+    Seen,
 }
 
 /// Conntrack carries a flow for as long as any NAT hook stays, whoever picked its backend.
@@ -29,16 +39,22 @@ impl Dataplanes {
     pub(crate) fn of_this_node(config: &Config) -> Self {
         let ebpf = Ebpf::new(keelson_dataplane_ebpf::Config::new(config.cgroup_path.clone()));
         let ipvs = Ipvs::new(config.ipvs_scheduler);
-        Self::new(
-            vec![Box::new(ebpf), Box::<Iptables>::default(), Box::<Nftables>::default(), Box::new(ipvs)],
-            config.mode,
-        )
+        let all: Vec<Box<dyn Dataplane>> =
+            vec![Box::new(ebpf), Box::<Iptables>::default(), Box::<Nftables>::default(), Box::new(ipvs)];
+        Self { kube_proxy: Predecessor::Unknown, ..Self::new(all, config.mode) }
     }
 
     pub(crate) fn new(all: Vec<Box<dyn Dataplane>>, active: Mode) -> Self {
         let all: BTreeMap<_, _> = all.into_iter().map(|dataplane| (dataplane.mode(), dataplane)).collect();
         // An earlier process may have run in any mode, or died halfway through a switch.
-        Self { to_drain: all.keys().copied().collect(), all, active, draining: BTreeMap::new(), missed: Vec::new() }
+        Self {
+            to_drain: all.keys().copied().collect(),
+            all,
+            active,
+            draining: BTreeMap::new(),
+            missed: Vec::new(),
+            kube_proxy: Predecessor::Absent,
+        }
     }
 
     pub(crate) fn mode(&self) -> Mode {
@@ -154,6 +170,27 @@ impl Dataplanes {
             tracing::info!("{mode} mode has no flows left, and is removed");
         }
         Ok(())
+    }
+
+    /// Removes kube-proxy's rules, once the active mode holds the whole table. True if they were taking new flows.
+    pub(crate) fn take_over(&mut self) -> Result<bool> {
+        if self.kube_proxy == Predecessor::Absent {
+            return Ok(false);
+        }
+        let Some(rules) = KubeProxyRules::find() else {
+            if self.kube_proxy == Predecessor::Unknown {
+                self.kube_proxy = Predecessor::Absent;
+            }
+            return Ok(false);
+        };
+        self.kube_proxy = Predecessor::Seen;
+        let were_active = !rules.is_draining();
+        if were_active && !is_carried_by_conntrack(self.active) {
+            rules.keep_flows_translated()?;
+            self.draining.entry(Mode::Nftables).or_default();
+        }
+        rules.remove()?;
+        Ok(were_active)
     }
 
     /// Removes what any mode left in the kernel, going on past a failure.

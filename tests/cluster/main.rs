@@ -15,3 +15,4 @@ mod kubelet;
 mod lifecycle;
 mod pods;
 mod pulls;
+mod upstream;

@@ -44,6 +44,7 @@ const TO_TEST: &[Package] = &[
 
 pub(crate) const FOR_GUEST: &[Package] = &[
     package("qemu-system-x86", Sign::Program("qemu-system-x86_64"), "emulates the guest"),
+    package("ipvsadm", Sign::Program("ipvsadm"), "sets IPVS up as kube-proxy does"),
     package("kmod", Sign::Program("depmod"), "loads the guest's kernel modules"),
 ];
 

@@ -2,20 +2,25 @@
 //!
 //! All pick a backend for a flow's first packet in the NAT hooks, and leave the rest of the flow to conntrack. Each is
 //! a `Ruleset` for one address family; `Netfilter` joins two of those into a dataplane. A frontend becomes rules or set
-//! elements through a pure function, and comes back from the kernel through its inverse.
+//! elements through a pure function, and comes back from the kernel through its inverse. `kube_proxy` removes what
+//! that program left.
 
+mod addresses;
 mod conntrack;
 mod dataplane;
 mod generation;
 mod iptables;
 mod ipvs;
+mod kube_proxy;
 mod loopback;
 mod netlink;
 mod nftables;
 #[cfg(test)]
 mod samples;
 
+pub use addresses::node_addresses;
 pub use ipvs::Scheduler;
+pub use kube_proxy::KubeProxyRules;
 
 /// One `iptables-restore --noflush` for each batch, and a dispatch tree over address prefixes.
 pub type Iptables = dataplane::Netfilter<iptables::Tables>;

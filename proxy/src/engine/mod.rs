@@ -171,6 +171,7 @@ impl Engine {
         }
         if first && self.settings.is_some() {
             self.retire();
+            self.take_over();
             release_memory();
         }
         self.publish();
@@ -196,6 +197,7 @@ impl Engine {
                     self.kernel = Kernel::NeedsSync;
                 }
             }
+            self.take_over();
             self.retire();
         } else {
             self.kernel = Kernel::NeedsSync;
@@ -334,9 +336,7 @@ impl Engine {
                 self.kernel = Kernel::InStep;
                 self.health.end_sync();
                 self.tune();
-                let message = format!("switched from {old} to {mode} mode");
-                tracing::info!("{message}");
-                self.send(Output::Event { subject: None, warning: false, reason: "SwitchedMode", message });
+                self.announce("SwitchedMode", format!("switched from {old} to {mode} mode"));
             }
             Err(error) => self.note_switch_failure(&error),
         }
@@ -350,6 +350,17 @@ impl Engine {
     fn tune(&self) {
         if self.dataplanes.mode() != Mode::Ebpf {
             self.config.conntrack.apply();
+        }
+    }
+
+    fn take_over(&mut self) {
+        if self.kernel != Kernel::InStep || !self.rejected.is_empty() {
+            return;
+        }
+        match self.dataplanes.take_over() {
+            Ok(true) => self.announce("TookOver", "removed kube-proxy's rules; stop it if it still runs".into()),
+            Ok(false) => {}
+            Err(error) => self.warn(None, "TakeoverFailed", format!("{error:#}")),
         }
     }
 
@@ -381,6 +392,11 @@ impl Engine {
 
     fn warn_owners(&self, warnings: Vec<(Owner, String)>) {
         warnings.into_iter().for_each(|(owner, message)| self.warn(Some(owner), "PartlyProxied", message));
+    }
+
+    fn announce(&self, reason: &'static str, message: String) {
+        tracing::info!("{message}");
+        self.send(Output::Event { subject: None, warning: false, reason, message });
     }
 
     fn warn(&self, owner: Option<Owner>, reason: &'static str, message: String) {

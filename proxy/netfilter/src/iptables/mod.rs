@@ -15,7 +15,7 @@ use keelson_dataplane::{Change, Error, Family, FrontendKey, Frontends, KernelEnt
 
 use self::rules::{Chains, Layout, TableRules};
 use self::saved::Saved;
-use self::script::Script;
+pub(crate) use self::script::Script;
 use self::tree::Tree;
 use crate::dataplane::Ruleset;
 use crate::generation::{Seal, count_own_transaction};
@@ -79,7 +79,7 @@ impl Tables {
     }
 }
 
-fn output(program: &str, arguments: &[&str], input: &str) -> io::Result<String> {
+pub(crate) fn output(program: &str, arguments: &[&str], input: &str) -> io::Result<String> {
     let mut command = Command::new(program);
     let mut child =
         command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;

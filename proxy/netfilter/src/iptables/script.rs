@@ -5,7 +5,7 @@ use super::saved::Saved;
 
 /// Changes to one table, which take effect together.
 #[derive(Default)]
-pub(super) struct Script {
+pub(crate) struct Script {
     /// Declaring a chain creates or empties it.
     declarations: String,
     rules: String,
@@ -25,7 +25,7 @@ impl Script {
             |(chain, rule): &(&str, String)| saved.hooks.iter().any(|old| old.0 == *chain && old.1 == *rule);
         // Our hooks depend on their order, so they are put back all together.
         if saved.hooks.len() != wanted.hooks.len() || !wanted.hooks.iter().all(is_present) {
-            saved.hooks.iter().for_each(|(chain, rule)| line(&mut script.rules, &["-D ", chain, " ", rule]));
+            saved.hooks.iter().for_each(|(chain, rule)| script.delete_rule(chain, rule));
             wanted.hooks.iter().for_each(|(chain, rule)| line(&mut script.rules, &["-I ", chain, " ", rule]));
         }
         script
@@ -42,13 +42,17 @@ impl Script {
         rules.iter().for_each(|rule| line(&mut self.rules, &["-A ", chain, " ", rule]));
     }
 
-    pub(super) fn delete(&mut self, chain: &str) {
+    pub(crate) fn delete_rule(&mut self, chain: &str, rule: &str) {
+        line(&mut self.rules, &["-D ", chain, " ", rule]);
+    }
+
+    pub(crate) fn delete(&mut self, chain: &str) {
         self.write(chain, &[]);
         line(&mut self.deletions, &["-X ", chain]);
     }
 
     /// `None` if there is nothing to do.
-    pub(super) fn text(&self, table: &str) -> Option<String> {
+    pub(crate) fn text(&self, table: &str) -> Option<String> {
         let Self { declarations, rules, deletions } = self;
         (declarations.len() + rules.len() > 0).then(|| format!("*{table}\n{declarations}{rules}{deletions}COMMIT\n"))
     }

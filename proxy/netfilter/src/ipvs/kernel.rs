@@ -38,7 +38,7 @@ const METHOD_NAT: u32 = 0;
 /// For `mh`: hash the port too, and fall back to another server.
 const HASH_PORT_WITH_FALLBACK: u32 = 0x18;
 
-pub(super) enum Operation {
+pub(crate) enum Operation {
     AddService(Scheduler),
     SetScheduler(Scheduler),
     DeleteService,
@@ -49,15 +49,15 @@ pub(super) enum Operation {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Server {
-    pub(super) weight: u32,
-    pub(super) active: u32,
-    pub(super) inactive: u32,
+pub(crate) struct Server {
+    pub(crate) weight: u32,
+    pub(crate) active: u32,
+    pub(crate) inactive: u32,
 }
 
-pub(super) type Servers = BTreeMap<Backend, Server>;
+pub(crate) type Servers = BTreeMap<Backend, Server>;
 
-pub(super) struct Kernel {
+pub(crate) struct Kernel {
     socket: Socket,
     /// The number that generic netlink gave IPVS.
     id: Option<u16>,
@@ -116,12 +116,12 @@ fn read_server(message: Attributes, family: Family) -> Option<(Backend, Server)>
 }
 
 impl Kernel {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { socket: Socket::new(netlink_sys::protocols::NETLINK_GENERIC), id: None }
     }
 
     /// Fails with `NotFound` if the kernel has no IPVS, or has not loaded it.
-    pub(super) fn id(&mut self) -> io::Result<u16> {
+    pub(crate) fn id(&mut self) -> io::Result<u16> {
         if self.id.is_none() {
             let mut request = Writer::default();
             request.with_header(libc::GENL_ID_CTRL as u16, 0, &[libc::CTRL_CMD_GETFAMILY as u8, 1, 0, 0], |message| {
@@ -136,7 +136,7 @@ impl Kernel {
     }
 
     /// Carries out the operations in order. They are no transaction.
-    pub(super) fn change(&mut self, operations: &[(FrontendKey, Operation)]) -> io::Result<()> {
+    pub(crate) fn change(&mut self, operations: &[(FrontendKey, Operation)]) -> io::Result<()> {
         if operations.is_empty() {
             return Ok(());
         }
@@ -159,7 +159,7 @@ impl Kernel {
     }
 
     /// Everybody's virtual services, with the names of their schedulers.
-    pub(super) fn services(&mut self) -> io::Result<BTreeMap<FrontendKey, String>> {
+    pub(crate) fn services(&mut self) -> io::Result<BTreeMap<FrontendKey, String>> {
         let (mut request, mut services) = (Writer::default(), BTreeMap::new());
         request.with_header(self.id()?, DUMP, &[GET_SERVICE, 1, 0, 0], |_| {});
         self.socket.exchange(&request, &mut |message| services.extend(read_service(message)))?;
@@ -167,7 +167,7 @@ impl Kernel {
     }
 
     /// Empty for a service that does not exist.
-    pub(super) fn servers(&mut self, key: &FrontendKey) -> io::Result<Servers> {
+    pub(crate) fn servers(&mut self, key: &FrontendKey) -> io::Result<Servers> {
         let (mut request, mut servers) = (Writer::default(), Servers::new());
         request.with_header(self.id()?, DUMP, &[GET_SERVER, 1, 0, 0], |message| _ = write_service(message, key, None));
         self.socket.exchange(&request, &mut |message| servers.extend(read_server(message, key.family())))?;

@@ -18,7 +18,8 @@ use keelson_dataplane::{
     Change, Error, Family, FrontendKey, Frontends, KernelEntry, Mode, Presence, Result, Settings, Target,
 };
 
-use self::kernel::{Kernel, Operation, Servers};
+use self::kernel::Servers;
+pub(crate) use self::kernel::{Kernel, Operation};
 use self::plan::Virtuals;
 use crate::dataplane::Ruleset;
 use crate::nftables::Table;

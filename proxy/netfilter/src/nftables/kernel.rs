@@ -218,6 +218,21 @@ pub(crate) fn generation(socket: &mut Socket) -> io::Result<u32> {
     generation.map(u32::from_be_bytes).ok_or(io::ErrorKind::InvalidData.into())
 }
 
+/// Asks for the one chain, so the answer is quick however large the table.
+pub(crate) fn has_chain(socket: &mut Socket, family: Family, table: &str, chain: &str) -> bool {
+    let mut request = Writer::default();
+    request.message(kind(libc::NFT_MSG_GETCHAIN), 0, family_number(family), |message| {
+        message.text(OF_TABLE, table).text(CHAIN_NAME, chain);
+    });
+    socket.exchange(&request, &mut |_| {}).is_ok()
+}
+
+pub(crate) fn delete_table(socket: &mut Socket, family: Family, name: &'static str) -> io::Result<()> {
+    let mut transaction = Transaction::new(TableId { family, name });
+    transaction.delete_table();
+    transaction.commit(socket)
+}
+
 /// Reads our table. What does not exist is empty.
 pub(super) struct Reader<'a> {
     pub(super) socket: &'a mut Socket,

@@ -19,8 +19,8 @@ use keelson_dataplane::{Change, Error, Family, FrontendKey, Frontends, KernelEnt
 
 use self::chains::Layout;
 use self::elements::{Element, Set};
-pub(crate) use self::kernel::generation;
 use self::kernel::{Reader, TableId, Transaction};
+pub(crate) use self::kernel::{delete_table, generation, has_chain};
 pub(crate) use self::plan::Entry;
 use self::plan::Installed;
 use crate::dataplane::Ruleset;
