@@ -33,11 +33,11 @@ pub struct BenchOptions {
 }
 
 /// Runs the benchmark against a cluster's own scheduler, prints a table, and removes what it made.
-pub async fn bench(client: Client, options: BenchOptions) -> anyhow::Result<()> {
+pub async fn bench(client: Client, options: BenchOptions, interrupted: impl Future<Output = ()>) -> anyhow::Result<()> {
     let run = Run { client, options, name: format!("bench-{:08x}", fastrand::u32(..)) };
     let outcome = tokio::select! {
         outcome = Box::pin(run.measure()) => outcome,
-        _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
+        () = interrupted => Err(anyhow::anyhow!("interrupted")),
     };
     outcome.and(run.clean_up().await)
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// A group of the node's processes.
+/// A group of a cluster's processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) enum Part {
@@ -14,6 +14,8 @@ pub(super) enum Part {
     Network,
     /// containerd or CRI-O, with its process for each pod.
     Runtime,
+    /// The API server with its store, the controllers and the scheduler.
+    ControlPlane,
 }
 
 impl fmt::Display for Part {
@@ -23,6 +25,7 @@ impl fmt::Display for Part {
             Self::Proxy => "Proxy",
             Self::Network => "Network agent",
             Self::Runtime => "Runtime",
+            Self::ControlPlane => "Control plane",
         })
     }
 }

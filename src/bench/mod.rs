@@ -71,7 +71,9 @@ impl Command {
             Self::Pods { plan, pods } => rounds::run(&plan, Some(&pods), None).await?,
             Self::Proxy { plan, proxy } => rounds::run(&plan, None, Some(&proxy)).await?,
             Self::All { plan, pods, proxy } => rounds::run(&plan, Some(&pods), Some(&proxy)).await?,
-            Self::Scheduler(options) => keelson_scheduler::bench(local.client().await?, options).await?,
+            Self::Scheduler(options) => {
+                keelson_scheduler::bench(local.client().await?, options, crate::signals::interruption()?).await?
+            }
             Self::Compare(options) => return compare::run(&options),
             Self::Report { results } => {
                 report::publish(&Results::load(&results)?, results.parent().context("no folder")?)?

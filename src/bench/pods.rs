@@ -9,8 +9,8 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::sleep;
 
-use super::agent::Task;
-use super::figure::Figure;
+use super::agent::{self, Task};
+use super::figure::{Figure, Part};
 use super::rounds::Visit;
 use super::workspace::{Stage, Workspace};
 
@@ -43,6 +43,10 @@ pub(super) async fn measure(visit: &mut Visit<'_>, options: &Options) -> anyhow:
     sleep(settling(options)).await;
     for (part, usage) in visit.space.usage().await? {
         visit.observed.record(Figure::IdleMemory(part), [usage.memory_mib]);
+    }
+    if visit.managed.is_some() {
+        let usage = agent::usage::of_control_plane()?;
+        visit.observed.record(Figure::IdleMemory(Part::ControlPlane), usage.map(|usage| usage.memory_mib));
     }
     visit.now("one pod at a time");
     one_at_a_time(visit, options.pods).await?;

@@ -19,8 +19,16 @@ fn a_small_run_yields_every_kind_of_figure_and_compares_equal_to_itself() {
     let small =
         ["--rounds=1", "--pods=2", "--burst=2", "--hold=1", "--services=2,4", "--changes=2", "--cluster=k=--offline"];
     let table = success(machine.command(&["bench", "all"]).args(small).arg("-o").arg(folder.path()));
-    let figures =
-        ["Pod start (", "bare runtime", "Exit report", "Kubelet CPU", "Cold sync, 4", "Throughput", "live switch"];
+    let figures = [
+        "Pod start (",
+        "bare runtime",
+        "Exit report",
+        "Kubelet CPU",
+        "Control plane memory",
+        "Cold sync, 4",
+        "Throughput",
+        "live switch",
+    ];
     assert_mentions(&table, &figures);
     assert!(!table.contains("Not measured"), "{table}");
     assert_eq!(results(folder.path())["complete"], true);

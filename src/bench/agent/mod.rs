@@ -3,7 +3,7 @@
 mod bare;
 mod client;
 mod echo;
-mod usage;
+pub(super) mod usage;
 
 use std::convert::Infallible;
 use std::fs::File;

@@ -1,4 +1,4 @@
-//! The CPU time and memory of the node's components, whoever made them.
+//! The CPU time and memory of a cluster's components, whoever made them.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -16,10 +16,24 @@ pub(in crate::bench) struct Usage {
     pub(in crate::bench) cpu_ms: f64,
 }
 
+/// Of the node that this runs on, which may well hold a part of the control plane too.
 pub(super) fn by_part() -> procfs::ProcResult<BTreeMap<Part, Usage>> {
+    let mut totals = since(0)?;
+    totals.remove(&Part::ControlPlane);
+    Ok(totals)
+}
+
+/// Of a control plane that was started on this machine during this run. An older one is another cluster's.
+pub(in crate::bench) fn of_control_plane() -> procfs::ProcResult<Option<Usage>> {
+    Ok(since(Process::myself()?.stat()?.starttime)?.remove(&Part::ControlPlane))
+}
+
+/// Counts the processes that started no earlier than `ticks` after the boot.
+fn since(ticks: u64) -> procfs::ProcResult<BTreeMap<Part, Usage>> {
     let mut totals = BTreeMap::<_, Usage>::new();
+    let is_recent = |process: &Process| process.stat().is_ok_and(|stat| stat.starttime >= ticks);
     // A process that ends while it is read is left out.
-    for (part, usage) in procfs::process::all_processes()?.flatten().filter_map(|process| read(&process)) {
+    for (part, usage) in procfs::process::all_processes()?.flatten().filter(is_recent).filter_map(|it| read(&it)) {
         let total = totals.entry(part).or_default();
         total.memory_mib += usage.memory_mib;
         total.cpu_ms += usage.cpu_ms;
@@ -48,6 +62,8 @@ fn part_of(command: &[String]) -> Option<Part> {
         "proxy" if program == "keelson" => Some(Part::Proxy),
         "network" if program == "keelson" => Some(Part::Network),
         "kube-proxy" => Some(Part::Proxy),
+        "apiserver" | "controllers" | "scheduler" if program == "keelson" => Some(Part::ControlPlane),
+        "kube-apiserver" | "kube-controller-manager" | "kube-scheduler" | "etcd" => Some(Part::ControlPlane),
         "crio" | "conmon" => Some(Part::Runtime),
         other => other.starts_with("containerd").then_some(Part::Runtime),
     }
@@ -65,6 +81,8 @@ mod tests {
             ("keelson proxy", Some(Part::Proxy)),
             ("kube-proxy", Some(Part::Proxy)),
             ("/usr/bin/containerd-shim-runc-v2 -id 1", Some(Part::Runtime)),
+            ("keelson scheduler", Some(Part::ControlPlane)),
+            ("/usr/bin/etcd", Some(Part::ControlPlane)),
             ("/app/proxy", None),
             ("keelson", None),
         ] {
