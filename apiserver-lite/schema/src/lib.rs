@@ -67,6 +67,7 @@ impl Schema {
     /// Gives an object its stored form: checks types, drops unknown fields, nulls and Go's empty values, and makes
     /// quantities and times canonical. A custom resource is pruned and gets its defaults.
     pub fn normalize(&self, object: &mut Value) -> Result<Vec<Dropped>, DecodeError> {
+        normalize::check_crowding(object)?;
         let mut dropped = Vec::new();
         match &self.0.custom {
             Some(custom) => custom.normalize(object, &mut dropped)?,

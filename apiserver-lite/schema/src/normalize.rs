@@ -171,6 +171,19 @@ pub(crate) fn mismatch(value: &Value, path: &Path, wanted: &str) -> DecodeError 
     DecodeError(format!("json: cannot unmarshal {found} into {place} of type {wanted}"))
 }
 
+/// With its defaults, a `{}` in a list takes a kilobyte of memory, and a body has room for a million of them.
+pub(crate) fn check_crowding(object: &Value) -> Result<(), DecodeError> {
+    const MOST: usize = 100_000;
+    fn count(value: &Value) -> usize {
+        match value {
+            Value::Array(items) => items.iter().map(|item| usize::from(item.is_object()) + count(item)).sum(),
+            Value::Object(entries) => entries.values().map(count).sum(),
+            _ => 0,
+        }
+    }
+    if count(object) > MOST { Err(DecodeError(format!("its lists hold more than {MOST} objects"))) } else { Ok(()) }
+}
+
 #[cfg(test)]
 mod tests {
     use k8s_openapi::api::core::v1::Pod;

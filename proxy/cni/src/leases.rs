@@ -6,6 +6,7 @@
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
@@ -21,6 +22,8 @@ const FORMAT: &str = "leases-v1";
 pub(crate) enum Error {
     #[error("no address is free in {0}")]
     Exhausted(IpNet),
+    #[error("{} holds leases in a format that this release does not know; it reads only {FORMAT}", .0.display())]
+    UnknownFormat(PathBuf),
     #[error("cannot use the address leases in {}: {cause}", folder.display())]
     Io { folder: PathBuf, cause: io::Error },
 }
@@ -32,6 +35,11 @@ pub(crate) struct Leases {
 impl Leases {
     pub(crate) fn open(state_dir: &Path) -> Result<Self, Error> {
         let leases = Self { folder: state_dir.join(FORMAT) };
+        // Leasing beside them would hand out addresses that are in use.
+        let names = fs::read_dir(state_dir).into_iter().flatten().flatten().map(|entry| entry.file_name());
+        if let Some(other) = names.filter(|name| name != FORMAT).find(|name| name.as_bytes().starts_with(b"leases-v")) {
+            return Err(Error::UnknownFormat(state_dir.join(other)));
+        }
         fs::create_dir_all(&leases.folder).map_err(|cause| leases.error(cause))?;
         Ok(leases)
     }
@@ -105,6 +113,14 @@ mod tests {
         assert_eq!(take(0), "10.0.0.2");
         leases.release(&leases.held_by(&holder(0)).unwrap()).unwrap();
         assert_eq!([1, 2, 3, 4, 5].map(take), ["10.0.0.3", "10.0.0.4", "10.0.0.5", "10.0.0.6", "10.0.0.2"]);
+    }
+
+    #[test]
+    fn a_later_format_is_refused_by_name_and_left_as_it_is() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("leases-v2")).unwrap();
+        assert!(Leases::open(folder.path()).err().unwrap().to_string().contains("leases-v2"));
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
     }
 
     #[test]
