@@ -131,18 +131,27 @@ pub(crate) fn builtin_schema(api_version: &str, kind: &str) -> Result<Schema> {
 
 pub(crate) struct Catalog {
     builtin: Vec<Arc<Kind>>,
+    measured: Vec<Arc<Kind>>,
 }
 
 impl Catalog {
-    pub(crate) fn new() -> Self {
-        Self { builtin: keelson_resources::builtin().iter().map(|row| Kind::new(Cow::Borrowed(row), None)).collect() }
+    pub(crate) fn new(measures: bool) -> Self {
+        let kinds = |rows: &'static [Resource]| rows.iter().map(|row| Kind::new(Cow::Borrowed(row), None)).collect();
+        let measured = if measures { keelson_resources::measured() } else { &[] };
+        Self { builtin: kinds(keelson_resources::builtin()), measured: kinds(measured) }
+    }
+
+    /// The kinds of `metrics.k8s.io`, unless another server has been registered for them.
+    pub(crate) fn measured(&self, store: &Store) -> &[Arc<Kind>] {
+        let registered = store.get("apiservices.apiregistration.k8s.io", "", "v1beta1.metrics.k8s.io");
+        if registered.is_some() { &[] } else { &self.measured }
     }
 
     pub(crate) fn find(&self, store: &Store, group: &str, version: &str, plural: &str) -> Option<Arc<Kind>> {
         let wanted = |kind: &&Arc<Kind>| {
             kind.resource.plural == plural && kind.resource.group == group && kind.resource.version == version
         };
-        self.builtin.iter().find(wanted).cloned().or_else(|| {
+        self.builtin.iter().find(wanted).or_else(|| self.measured(store).iter().find(wanted)).cloned().or_else(|| {
             custom_kinds(store.get(DEFINITIONS, "", &format!("{plural}.{group}"))?.as_ref())
                 .iter()
                 .find(wanted)

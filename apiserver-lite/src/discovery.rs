@@ -47,7 +47,7 @@ fn version() -> Value {
 }
 
 pub(crate) fn serve(server: &Server, path: &[&str], headers: &HeaderMap) -> Result<Response> {
-    let kinds = server.catalog.all(&server.store);
+    let kinds = [&server.catalog.all(&server.store), server.catalog.measured(&server.store)].concat();
     let groups = groups(&kinds);
     let group = |name: &str| groups.iter().find(|group| group.name == name).ok_or_else(Status::no_such_path);
     let named = || groups.iter().filter(|group| !group.name.is_empty());

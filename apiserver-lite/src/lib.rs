@@ -28,6 +28,7 @@ mod route;
 mod server;
 mod status;
 mod store;
+mod usage;
 mod webhook;
 
 use std::{net::TcpListener, sync::Arc};

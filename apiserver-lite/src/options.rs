@@ -51,6 +51,9 @@ pub struct Options {
     /// Authority of the kubelets' serving certificates; without it they are not verified
     #[arg(long)]
     pub(crate) kubelet_certificate_authority: Option<PathBuf>,
+    /// How long a kubelet's figures are reused for metrics.k8s.io; 0s turns that API off
+    #[arg(long, default_value = "5s", value_parser = duration)]
+    pub(crate) metric_resolution: Duration,
     /// How long an event is kept after its last change
     #[arg(long, default_value = "1h", value_parser = duration)]
     pub(crate) event_ttl: Duration,

@@ -18,6 +18,7 @@ use crate::{
     openapi::Documents,
     status::{Result, Status, unless_raced},
     store::{Mutation, Object, Redb, Store},
+    usage::Meter,
 };
 
 pub(crate) struct Server {
@@ -29,6 +30,7 @@ pub(crate) struct Server {
     pub(crate) authorizer: Authorizer,
     pub(crate) allocator: Allocator,
     pub(crate) dialer: Dialer,
+    pub(crate) meter: Meter,
     pub(crate) openapi: Documents,
     pub(crate) metrics: Metrics,
     pub(crate) read_slots: Arc<Semaphore>,
@@ -49,11 +51,12 @@ impl Server {
         }
         Ok(Self {
             address: (options.advertise_address, options.secure_port).into(),
-            catalog: Catalog::new(),
+            catalog: Catalog::new(!options.metric_resolution.is_zero()),
             authenticator,
             authorizer: Authorizer::new(&store),
             allocator,
             dialer,
+            meter: Meter::new(options.metric_resolution),
             openapi: Documents::default(),
             metrics: Metrics::new(),
             read_slots: slots(options.max_requests_inflight),

@@ -28,6 +28,7 @@ mod tests;
 pub use access::{Access, Cluster, Denied, User};
 pub use catalog::{builtin, find};
 pub use error::{ErrorKind, FieldError};
+pub use kinds::usage::measured;
 pub use kinds::{definition, pod, service};
 pub use resource::{Resource, Storage};
 pub use subresource::Subresource;

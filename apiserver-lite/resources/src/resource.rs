@@ -21,6 +21,8 @@ pub enum Storage {
     View,
     /// Nowhere: creating one asks a question or gives an order.
     Review,
+    /// Nowhere: each read takes a measurement.
+    Measured,
 }
 
 /// How a view maps onto the row that stores its objects.
@@ -119,6 +121,7 @@ impl Resource {
     pub fn verbs(&self) -> &'static [&'static str] {
         match self.storage {
             Storage::Review => &["create"],
+            Storage::Measured => &["get", "list"],
             _ if self.qualified_name == "namespaces" => {
                 &["create", "delete", "get", "list", "patch", "update", "watch"]
             }

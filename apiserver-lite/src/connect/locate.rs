@@ -91,7 +91,7 @@ pub(super) fn kubelet_of(server: &Server, pod: &Value) -> Result<Option<Destinat
     pod["spec"]["nodeName"].as_str().map(|node| kubelet(server, node)).transpose()
 }
 
-fn kubelet(server: &Server, name: &str) -> Result<Destination> {
+pub(super) fn kubelet(server: &Server, name: &str) -> Result<Destination> {
     let node = server.find("nodes", "", name)?.value();
     let address = |kind: &str| node["status"]["addresses"].items().iter().find(|address| address["type"] == kind);
     let address = ["InternalIP", "ExternalIP", "InternalDNS", "Hostname", "ExternalDNS"].into_iter().find_map(address);

@@ -4,8 +4,9 @@
 mod locate;
 mod tunnel;
 
+use bytes::Bytes;
 use http::{HeaderValue, Method, StatusCode, header};
-use http_body_util::{BodyExt, Limited};
+use http_body_util::{BodyExt, Empty, Limited};
 use keelson_resources::Subresource;
 
 pub(crate) use self::{locate::backend, tunnel::Dialer};
@@ -15,11 +16,13 @@ use crate::{
         response::{self, Response},
     },
     rest::Call,
+    server::Server,
     status::{Result, Status},
 };
 
 /// How much of a kubelet's refusal is quoted.
 const MAX_REFUSAL_BYTES: usize = 64 << 10;
+const MAX_PAGE_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -67,6 +70,16 @@ pub(crate) async fn serve(call: &Call, kind: Kind, rest: &str, mut request: Requ
         return Err(refusal(response).await);
     }
     Ok(response)
+}
+
+/// Reads a page of a node's kubelet, for the server's own use.
+pub(crate) async fn read_from_kubelet(server: &Server, node: &str, path: &str) -> Result<Bytes> {
+    let request = http::Request::new(Empty::<Bytes>::new().map_err(|never| -> hyper::Error { match never {} }));
+    let response = server.dialer.forward(&locate::kubelet(server, node)?, path, request).await?;
+    if !response.status().is_success() {
+        return Err(refusal(response).await);
+    }
+    Ok(Limited::new(response.into_body(), MAX_PAGE_BYTES).collect().await.map_err(Status::internal)?.to_bytes())
 }
 
 fn is_upgrade(request: &Request) -> bool {

@@ -3,10 +3,10 @@
 
 use std::{error::Error, sync::Arc};
 
+use bytes::Bytes;
 use http::{HeaderMap, HeaderName, StatusCode, Version, header};
 use http_body_util::BodyExt;
 use hyper::{
-    body::Incoming,
     client::conn::http1::{self, SendRequest},
     upgrade::{self, OnUpgrade},
 };
@@ -21,7 +21,10 @@ use tokio_rustls::TlsConnector;
 
 use crate::{
     Options,
-    http::{Request, response::Response, tls, tune},
+    http::{
+        response::{Body, Response},
+        tls, tune,
+    },
     limits,
     status::{Result, Status},
 };
@@ -64,8 +67,9 @@ impl Dialer {
         &self,
         destination: &Destination,
         path: &str,
-        mut request: Request,
+        request: http::Request<impl hyper::body::Body<Data = Bytes, Error = hyper::Error> + Send + 'static>,
     ) -> Result<Response> {
+        let mut request = request.map(BodyExt::boxed_unsync);
         let authority = destination.authority();
         let failed = |cause: &dyn Error| {
             let message = format!("error trying to reach {authority}: {cause}");
@@ -93,7 +97,7 @@ impl Dialer {
         Ok(response.map(BodyExt::boxed_unsync))
     }
 
-    async fn connect(&self, destination: &Destination) -> Result<SendRequest<Incoming>, Box<dyn Error + Send + Sync>> {
+    async fn connect(&self, destination: &Destination) -> Result<SendRequest<Body>, Box<dyn Error + Send + Sync>> {
         let stream = TcpStream::connect((destination.host.as_str(), destination.port)).await?;
         tune(&stream)?;
         let connector = match destination.transport {
@@ -109,7 +113,7 @@ impl Dialer {
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-async fn speak_http(stream: Box<dyn Stream>) -> hyper::Result<SendRequest<Incoming>> {
+async fn speak_http(stream: Box<dyn Stream>) -> hyper::Result<SendRequest<Body>> {
     let (sender, connection) = http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(stream)).await?;
     // Its errors reach the request too, and are reported there.
     tokio::spawn(connection.with_upgrades());

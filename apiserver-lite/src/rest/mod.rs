@@ -17,6 +17,7 @@ mod review;
 mod scale;
 pub(crate) mod selection;
 mod token;
+mod usage;
 mod view;
 mod watch;
 mod webhooks;
@@ -249,6 +250,7 @@ async fn dispatch(call: &Call, verb: Verb, request: Request) -> Result<Response>
     let (head, body) = request.into_parts();
     let view = View::negotiate(call, &head.headers)?;
     match (verb, call.subresource) {
+        _ if call.resource().storage == Storage::Measured => Box::pin(usage::serve(call, view)).await,
         (Verb::Get, Some(Subresource::Scale)) => Ok(scale::respond(call, &*call.served(call.current()?).await?)),
         (Verb::Get, _) => Ok(view.respond(StatusCode::OK, &*call.served(list::get(call)?).await?)),
         (Verb::List, _) => list::list(call, view).await,

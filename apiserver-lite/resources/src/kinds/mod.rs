@@ -19,5 +19,6 @@ mod schedule;
 pub(crate) mod scheduling;
 pub mod service;
 pub(crate) mod storage;
+pub(crate) mod usage;
 pub(crate) mod volume;
 pub(crate) mod webhook;

@@ -47,6 +47,7 @@ fn view() -> Vec<Value> {
         allow(READ, "apps", "statefulsets statefulsets/scale statefulsets/status"),
         allow(READ, "autoscaling", "horizontalpodautoscalers horizontalpodautoscalers/status"),
         allow(READ, "batch", "cronjobs cronjobs/status jobs jobs/status"),
+        allow(READ, "metrics.k8s.io", "nodes pods"),
         allow(READ, "policy", "poddisruptionbudgets poddisruptionbudgets/status"),
         allow(READ, NETWORKING, "ingresses ingresses/status networkpolicies"),
         // Nothing is served in this group, but charts still name it, and one can grant only what one holds.
@@ -116,9 +117,36 @@ fn for_components() -> Vec<Value> {
         user("system:node-proxier", "system:kube-proxy", proxy()),
         user("system:kube-dns", "system:kube-dns", dns),
         user("system:keelson-network", "system:keelson-network", vec![allow(READ, "", "nodes")]),
+        user("system:keelson-balancer", "system:keelson-network", vec![allow("list watch", "", "services")]),
+        balancer_leases(),
+        user("system:keelson-ingress", "system:keelson-ingress", ingress()),
         user("system:kubelet-api-admin", "kube-apiserver-kubelet-client", kubelet_api),
     ]
     .concat()
+}
+
+fn ingress() -> Vec<Value> {
+    vec![
+        events(),
+        allow("list watch", "", "secrets services"),
+        allow("list watch", DISCOVERY, "endpointslices"),
+        allow("list watch", NETWORKING, "ingressclasses ingresses"),
+        allow("create", NETWORKING, "ingressclasses"),
+        allow("patch", NETWORKING, "ingresses/status"),
+    ]
+}
+
+/// A node that can announce load balancer addresses says so with a Lease.
+fn balancer_leases() -> [Value; 2] {
+    let name = "system:keelson-balancer-leases";
+    let mut role = role(name, vec![allow("create patch", COORDINATION, "leases")]);
+    let mut binding = binding(name, "User", "system:keelson-network");
+    binding.set("roleRef.kind", "Role");
+    for (object, kind) in [(&mut role, "Role"), (&mut binding, "RoleBinding")] {
+        object.set("kind", kind);
+        object.set("metadata.namespace", "kube-public");
+    }
+    [role, binding]
 }
 
 fn controllers() -> Vec<Value> {

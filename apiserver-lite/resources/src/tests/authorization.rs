@@ -39,7 +39,8 @@ fn the_default_roles_are_valid_and_each_binding_has_its_role() {
     let defaults = bootstrap();
     for object in &defaults {
         assert_eq!(create(object.clone()).err(), None);
-        let is_role = |role: &Value| role["kind"] == "ClusterRole" && role.name() == object.text("roleRef.name");
+        let is_role =
+            |role: &Value| role["kind"] == object.text("roleRef.kind") && role.name() == object.text("roleRef.name");
         assert!(!object.has("roleRef") || defaults.iter().any(is_role), "{}", object.name());
     }
 }
@@ -52,6 +53,11 @@ fn each_component_may_do_its_job_and_no_more() {
         ("system:kube-proxy", "watch discovery.k8s.io:endpointslices", "patch nodes/status  a"),
         ("system:kube-dns", "list services", "list pods"),
         ("system:keelson-network", "watch nodes", "patch nodes  a"),
+        (
+            "system:keelson-network",
+            "patch coordination.k8s.io:leases kube-public a",
+            "patch coordination.k8s.io:leases kube-system a",
+        ),
         ("system:kube-controller-manager", "delete example.com:widgets default w", "create pods/exec default p"),
         ("kube-apiserver-kubelet-client", "create nodes/proxy  a", "list pods"),
         ("nobody", "get /apis/apps/v1", "get /metrics"),

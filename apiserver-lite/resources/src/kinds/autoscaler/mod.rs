@@ -31,7 +31,6 @@ pub(crate) const VIEW: View = View {
 
 const ANY_VERSION: Rules = Rules {
     complete_status: |status| status.fill("desiredReplicas", 0),
-    warnings: |_| vec!["Keelson's controllers include no autoscaler: this object changes no replica count".into()],
     columns: &[
         computed("Reference", |row| {
             format!("{}/{}", row.text("spec.scaleTargetRef.kind"), row.text("spec.scaleTargetRef.name"))
