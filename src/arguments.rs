@@ -58,8 +58,8 @@ pub(crate) enum Component {
     Scheduler(keelson_scheduler::Options),
     /// Run cluster DNS
     Dns(Box<keelson_dns::Options>),
-    /// Run the pod network's agent: CNI configuration and routes between nodes
-    Network(keelson_cni::agent::Options),
+    /// Run the pod network's agent: CNI configuration, routes between nodes, load balancer addresses and Ingresses
+    Network(Box<crate::network::Options>),
 }
 
 impl Arguments {
@@ -103,7 +103,7 @@ impl Component {
             Self::Controllers(options) => Box::pin(keelson_controllers::run(*options)).await,
             Self::Scheduler(options) => Box::pin(keelson_scheduler::run(options)).await,
             Self::Dns(options) => Box::pin(keelson_dns::run(*options)).await,
-            Self::Network(options) => Box::pin(keelson_cni::agent::run(options)).await,
+            Self::Network(options) => Box::pin(crate::network::run(*options)).await,
         }
     }
 }

@@ -7,6 +7,7 @@ mod arguments;
 mod bench;
 mod cluster;
 mod image;
+mod network;
 mod signals;
 
 use std::process::ExitCode;

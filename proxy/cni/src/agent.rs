@@ -23,10 +23,10 @@ const REPAIR_PERIOD: Duration = Duration::from_secs(10);
 pub struct Options {
     /// How to reach the API server [default: the usual places, or the pod's service account]
     #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
+    pub kubeconfig: Option<PathBuf>,
     /// This host's Node. Without it the host only gets routes to the pods
     #[arg(long, value_name = "NAME")]
-    node: Option<String>,
+    pub node: Option<String>,
     /// The folder from which the container runtime reads its network configuration
     #[arg(long, value_name = "DIR", default_value = "/etc/cni/net.d")]
     cni_conf_dir: PathBuf,
