@@ -6,17 +6,16 @@ use http::header::{ACCEPT, CONTENT_TYPE};
 use keelson_client::{Recorder, describe, status_code};
 use kube::Client;
 use kube::api::ObjectMeta;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use tokio::sync::Semaphore;
 
 use crate::observe::Key;
 use crate::plan::{Action, Expectation, Notice, Plan, Step};
+use crate::questions;
 
 /// Requests in flight over all controllers: enough to share the store's commits, and each needs a connection.
 const IN_FLIGHT: usize = 16;
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b':');
 
 /// What a write did, as its watch will show it.
 #[derive(Debug)]
@@ -99,7 +98,7 @@ impl Applier {
         };
         let target = step.target.clone();
         match &step.action {
-            Action::Create(_) | Action::Patch { .. } | Action::Finalize(_) => {
+            Action::Create(_) | Action::Patch { .. } | Action::Scale(_) | Action::Finalize(_) => {
                 let version = answer.ok_or(Failure::Stale)?.metadata.resource_version;
                 Ok(version.and_then(|text| text.parse().ok()).map(|version| Effect::Wrote { target, version }))
             }
@@ -136,20 +135,13 @@ fn waves(steps: &[Step]) -> Vec<&[Step]> {
 }
 
 fn request(step: &Step) -> http::Result<http::Request<Vec<u8>>> {
-    let Key { kind, namespace, name } = &step.target;
-    let root = if kind.group.is_empty() { "api" } else { "apis" };
-    let scope = if kind.namespaced {
-        format!("/namespaces/{}", utf8_percent_encode(namespace, ESCAPED))
-    } else {
-        String::new()
-    };
-    let collection = format!("/{root}/{}{scope}/{}", kind.api_version(), kind.plural);
-    let object = format!("{collection}/{}", utf8_percent_encode(name, ESCAPED));
+    let (collection, object) = (questions::collection(&step.target), questions::path(&step.target));
     let (method, uri, body) = match &step.action {
         Action::Create(body) => (Method::POST, collection, Some(body)),
         Action::Patch { patch, status: false } => (Method::PATCH, object, Some(patch)),
         Action::Patch { patch, status: true } => (Method::PATCH, object + "/status", Some(patch)),
         Action::Delete { options, .. } => (Method::DELETE, object, Some(options)),
+        Action::Scale(patch) => (Method::PATCH, object + "/scale", Some(patch)),
         Action::Finalize(body) => (Method::PUT, object + "/finalize", Some(body)),
         Action::DeleteAll => (Method::DELETE, collection, None),
         Action::Expect(Expectation::Empty) => (Method::GET, collection + "?limit=1", None),

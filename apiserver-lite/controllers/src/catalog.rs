@@ -3,15 +3,18 @@
 use anyhow::bail;
 
 use crate::plan::Controller;
-use crate::{cluster, network, nodes, storage, workloads};
+use crate::{autoscaling, cluster, network, nodes, storage, workloads};
 
 pub(crate) const ALL: &[Controller] = &[
+    autoscaling::AUTOSCALERS,
     cluster::GARBAGE_COLLECTOR,
     cluster::NAMESPACE_DELETION,
     cluster::RESOURCE_QUOTAS,
     cluster::ROLE_AGGREGATION,
     cluster::ROOT_CA,
     cluster::SERVICE_ACCOUNTS,
+    network::BALANCER_ADDRESSES,
+    network::BALANCER_NODES,
     network::ENDPOINTS,
     network::ENDPOINT_SLICES,
     network::MIRRORING,
@@ -61,7 +64,7 @@ mod tests {
             ("*,-deployment,-namespace-controller", Some(ALL.len() - 2)),
             ("deployment,replicaset-controller", Some(2)),
             ("-deployment", Some(0)),
-            ("*,-horizontalpodautoscaling", None),
+            ("*,-cloud-node-lifecycle", None),
         ] {
             let choices: Vec<_> = flag.split(',').map(String::from).collect();
             assert_eq!(choose(&choices).ok().map(|chosen| chosen.len()), expected, "{flag}");

@@ -6,6 +6,7 @@
 //! those writes, so that no decision is made twice.
 
 mod apply;
+mod autoscaling;
 mod catalog;
 mod cluster;
 mod conditions;
@@ -16,6 +17,7 @@ mod options;
 mod ownership;
 mod plan;
 mod pods;
+mod questions;
 mod reconcile;
 #[cfg(test)]
 mod simulation;

@@ -7,7 +7,8 @@ use clap::ArgAction;
 use ipnet::IpNet;
 use jiff::SignedDuration;
 
-use crate::network::PodRange;
+use crate::autoscaling::Tuning;
+use crate::network::{AddressRange, PodRange};
 
 /// The flags of `keelson controllers`.
 #[derive(clap::Args, Debug)]
@@ -33,6 +34,14 @@ pub struct Options {
     /// The prefix length of each node's IPv6 pod range
     #[arg(long, value_name = "BITS", default_value_t = 64)]
     node_cidr_mask_size_ipv6: u8,
+    /// The addresses for LoadBalancer services, each a CIDR or FIRST-LAST; without any, such services are left alone
+    #[arg(long, value_name = "RANGE", value_delimiter = ',')]
+    load_balancer_pool: Vec<AddressRange>,
+    /// Set to external if a cloud controller serves LoadBalancer services; the pool is then not used
+    #[arg(long, value_name = "NAME", value_parser = ["", "external"], hide_possible_values = true)]
+    cloud_provider: Option<String>,
+    #[command(flatten)]
+    autoscaling: Tuning,
     /// How long a node may be silent before it is marked unreachable
     #[arg(long, value_name = "DURATION", default_value = "50s")]
     node_monitor_grace_period: SignedDuration,
@@ -51,6 +60,8 @@ pub struct Options {
 pub(crate) struct Settings {
     pub root_ca: Option<String>,
     pub pod_ranges: Vec<PodRange>,
+    pub load_balancer_pool: Vec<AddressRange>,
+    pub autoscaling: Tuning,
     pub node_grace_seconds: i64,
     pub finished_pod_limit: usize,
     pub local_path_dir: Option<String>,
@@ -71,6 +82,11 @@ impl Options {
                 self.node_cidr_mask_size_ipv4,
                 self.node_cidr_mask_size_ipv6,
             )?,
+            load_balancer_pool: match self.cloud_provider.as_deref() {
+                Some("external") => Vec::new(),
+                _ => self.load_balancer_pool.clone(),
+            },
+            autoscaling: self.autoscaling.checked()?,
             node_grace_seconds,
             finished_pod_limit: self.terminated_pod_gc_threshold,
             local_path_dir: self.local_path_dir.clone(),

@@ -1,6 +1,7 @@
 //! What a controller is given, and what it answers with.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use jiff::Timestamp;
@@ -10,7 +11,9 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::Settings;
+use crate::autoscaling::History;
 use crate::observe::{Change, Key, Object, Typed, World};
+use crate::questions::Answers;
 use crate::values::{NAME_ALPHABET, non_empty};
 
 /// A controller: two pure functions that the shared loop calls.
@@ -34,6 +37,7 @@ pub(crate) struct Pass<'a> {
     pub key: &'a Key,
     pub now: Timestamp,
     pub previous: &'a Outcome,
+    pub answers: &'a Answers,
     pub names_generated: Cell<u32>,
 }
 
@@ -44,6 +48,8 @@ pub(crate) struct Outcome {
     pub revisit: Option<Timestamp>,
     /// The reason and the API server's message, if a step with a failure event was refused.
     pub refusal: Option<(String, String)>,
+    /// Only an autoscaler has one.
+    pub history: Option<Box<History>>,
 }
 
 impl<'a> Pass<'a> {
@@ -70,6 +76,9 @@ pub(crate) struct Plan {
     /// Made last, even if a step failed.
     pub status: Option<Step>,
     pub notices: Vec<Notice>,
+    /// Paths to read before planning again; see [`Pass::ask`].
+    pub questions: BTreeSet<String>,
+    pub history: Option<Box<History>>,
     pub revisit: Option<Timestamp>,
 }
 
@@ -138,6 +147,8 @@ pub(crate) enum Action {
         uid: String,
         options: Value,
     },
+    /// A JSON merge patch to the `scale` subresource.
+    Scale(Value),
     /// Replaces a namespace through its `finalize` subresource.
     Finalize(Value),
     /// Deletes every object of the target's kind in its namespace.

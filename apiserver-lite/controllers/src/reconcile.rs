@@ -15,6 +15,7 @@ use crate::Settings;
 use crate::apply::{Applied, Applier, Effect, Failure};
 use crate::observe::{Key, Observation, Watches, World};
 use crate::plan::{Controller, Outcome, Pass, Plan};
+use crate::questions::{self, Answers};
 
 /// Keys that one controller works on at once.
 const WORKERS: usize = 8;
@@ -36,6 +37,7 @@ struct Reconciler {
     world_changed: Notify,
     settings: Settings,
     applier: Applier,
+    client: Client,
     runners: Vec<Runner>,
 }
 
@@ -58,6 +60,7 @@ impl Reconciler {
             world_changed: Notify::new(),
             settings,
             applier: Applier::new(client.clone()),
+            client: client.clone(),
             runners: controllers.into_iter().map(runner).collect(),
         }
     }
@@ -98,11 +101,11 @@ impl Reconciler {
     }
 
     async fn reconcile(&self, runner: &Runner, key: Key) {
-        let plan = self.decide(runner, &key);
+        let plan = self.decide(runner, &key).await;
         let Applied { effects, failure } = self.applier.apply(&plan, &runner.recorder).await;
         self.await_echo(&effects).await;
 
-        let mut outcome = Outcome { revisit: plan.revisit, refusal: None };
+        let mut outcome = Outcome { revisit: plan.revisit, refusal: None, history: plan.history };
         match &failure {
             None | Some(Failure::Stale) => {}
             Some(Failure::NoAnswer(cause)) => {
@@ -118,15 +121,22 @@ impl Reconciler {
         runner.finish(key, outcome, failure.is_some());
     }
 
-    fn decide(&self, runner: &Runner, key: &Key) -> Plan {
-        let pass = Pass {
-            world: &self.world.borrow(),
-            settings: &self.settings,
-            key,
-            now: Timestamp::now(),
-            previous: &runner.outcomes.borrow_mut().remove(key).unwrap_or_default(),
-            names_generated: Cell::new(0),
-        };
+    async fn decide(&self, runner: &Runner, key: &Key) -> Plan {
+        let previous = runner.outcomes.borrow_mut().remove(key).unwrap_or_default();
+        let mut answers = Answers::new();
+        loop {
+            let plan = self.plan(runner, key, &previous, &answers);
+            if plan.questions.is_empty() {
+                return plan;
+            }
+            answers.extend(Box::pin(questions::answer(&self.client, plan)).await);
+        }
+    }
+
+    fn plan(&self, runner: &Runner, key: &Key, previous: &Outcome, answers: &Answers) -> Plan {
+        let (world, settings) = (&self.world.borrow(), &self.settings);
+        let pass =
+            Pass { world, settings, key, now: Timestamp::now(), previous, answers, names_generated: Cell::new(0) };
         let mut plan = Plan::default();
         (runner.controller.plan)(&pass, &mut plan);
         plan

@@ -12,7 +12,7 @@ use crate::plan::{Pass, Plan, Step};
 use crate::pods;
 use crate::values::{non_empty, set};
 
-const SERVICE_LABEL: &str = "kubernetes.io/service-name";
+pub(super) const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 const MANAGER_LABEL: &str = "endpointslice.kubernetes.io/managed-by";
 const TRIGGER_TIME: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 

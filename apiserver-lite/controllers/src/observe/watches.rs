@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::{self, AbortHandle, LocalBoxStream, SelectAll, StreamExt};
+use k8s_openapi::api::autoscaling::v2::HorizontalPodAutoscaler;
 use k8s_openapi::api::{apps::v1 as apps, batch::v1 as batch, core::v1 as core};
 use k8s_openapi::api::{coordination::v1::Lease, discovery::v1::EndpointSlice, policy::v1::PodDisruptionBudget};
 use k8s_openapi::api::{rbac::v1::ClusterRole, storage::v1::StorageClass};
@@ -46,7 +47,7 @@ struct Source {
     decode: fn(&serde_json::Value) -> Rc<dyn Object>,
 }
 
-fn sources() -> [Source; 23] {
+fn sources() -> [Source; 24] {
     [
         source::<core::ConfigMap>(),
         source::<core::Endpoints>(),
@@ -68,6 +69,7 @@ fn sources() -> [Source; 23] {
         source::<batch::Job>(),
         source::<ClusterRole>(),
         source::<EndpointSlice>(),
+        source::<HorizontalPodAutoscaler>(),
         source::<Lease>(),
         source::<PodDisruptionBudget>(),
         source::<StorageClass>(),

@@ -20,6 +20,7 @@ use crate::catalog::ALL;
 use crate::network::PodRange;
 use crate::observe::{Key, Observation, Watches, World, decode};
 use crate::plan::{Action, Outcome, Pass, Plan, Step};
+use crate::questions::{self, Answers};
 use crate::values::after;
 
 /// A controller's position in the catalog, and one of its keys.
@@ -30,6 +31,8 @@ pub(crate) struct Cluster {
     pub now: Timestamp,
     /// The reason of every event so far.
     pub events: Vec<String>,
+    /// By path, what controllers get when they ask for metrics.
+    pub answers: BTreeMap<String, Value>,
     store: Store,
     world: World,
     queue: VecDeque<Task>,
@@ -53,6 +56,8 @@ impl Default for Cluster {
         let settings = Settings {
             root_ca: Some("PEM".into()),
             pod_ranges: PodRange::all(&cidrs, 24, 64).unwrap(),
+            load_balancer_pool: Vec::new(),
+            autoscaling: Default::default(),
             node_grace_seconds: 50,
             finished_pod_limit: 0,
             local_path_dir: Some("/volumes".into()),
@@ -62,6 +67,7 @@ impl Default for Cluster {
             settings,
             now,
             events: Vec::new(),
+            answers: BTreeMap::new(),
             store: Store::default(),
             world,
             queue: VecDeque::new(),
@@ -87,6 +93,11 @@ impl Cluster {
 
     pub(crate) fn patch(&mut self, kind: &str, name: &str, patch: Value) {
         self.request(decode(self.get(kind, name)).key(), Action::Patch { patch, status: false });
+    }
+
+    pub(crate) fn patch_in(&mut self, namespace: &str, kind: &str, name: &str, patch: Value) {
+        let key = decode(self.get(kind, name)).kind().key(namespace, name);
+        self.request(key, Action::Patch { patch, status: false });
     }
 
     pub(crate) fn delete(&mut self, kind: &str, name: &str, policy: &str) {
@@ -233,17 +244,33 @@ impl Cluster {
         }
     }
 
-    fn reconcile(&mut self, task: Task) {
-        let previous = &self.outcomes.remove(&task).unwrap_or_default();
+    fn decide(&self, (index, key): &Task, previous: &Outcome, mut answers: Answers) -> Plan {
         let (world, settings, mut plan) = (&self.world, &self.settings, Plan::default());
         // The clock stands still, so generated names need another source of variety.
         let names_generated = Cell::new(self.events.len() as u32 * 1000 + self.store.objects.len() as u32 * 7);
-        (ALL[task.0].plan)(
-            &Pass { world, settings, key: &task.1, now: self.now, previous, names_generated },
-            &mut plan,
-        );
+        let pass = Pass { world, settings, key, now: self.now, previous, answers: &answers, names_generated };
+        (ALL[*index].plan)(&pass, &mut plan);
+        if plan.questions.is_empty() {
+            return plan;
+        }
+        answers.extend(plan.questions.iter().map(|path| (path.clone(), self.answer(path).ok_or("not found".into()))));
+        self.decide(&(*index, key.clone()), previous, answers)
+    }
 
-        let mut outcome = Outcome { revisit: plan.revisit, refusal: None };
+    fn answer(&self, path: &str) -> Option<Value> {
+        let Some(parent) = path.strip_suffix("/scale") else { return self.answers.get(path).cloned() };
+        let (_, parent) = self.store.objects.iter().find(|(key, _)| questions::path(key) == parent)?;
+        let status = json!({"replicas": parent["status"]["replicas"].as_i64().unwrap_or(0), "selector": "app=web"});
+        Some(
+            json!({"metadata": parent["metadata"], "spec": {"replicas": parent["spec"]["replicas"]}, "status": status}),
+        )
+    }
+
+    fn reconcile(&mut self, task: Task) {
+        let previous = self.outcomes.remove(&task).unwrap_or_default();
+        let plan = self.decide(&task, &previous, Answers::new());
+
+        let mut outcome = Outcome { revisit: plan.revisit, refusal: None, history: plan.history };
         self.events.extend(plan.notices.iter().map(|notice| notice.reason.clone()));
         for steps in [&plan.steps, plan.status.as_slice()] {
             for step in steps {

@@ -31,6 +31,7 @@ impl Store {
         let new = match action {
             Action::Create(body) => old.is_none().then(|| self.created(body.clone(), now)),
             Action::Patch { patch, status } => meets(&patch["metadata"]).map(|old| patched(old, patch, *status)),
+            Action::Scale(patch) => meets(&patch["metadata"]).map(|old| patched(old, patch, false)),
             Action::Delete { options, .. } => meets(&options["preconditions"]).map(|old| deleted(old, options, now)),
             Action::Finalize(body) => meets(&body["metadata"]).map(|_| body.clone()),
             Action::DeleteAll => return true,
