@@ -26,6 +26,7 @@ pub(crate) enum Component {
     Network,
     Kubelet,
     Proxy,
+    Publish,
 }
 
 impl fmt::Display for Component {
@@ -76,12 +77,15 @@ impl Site<'_> {
                 .as_identity(own, Identity::Controllers)
                 .flag("root-ca-file", pki::authority(self.layout))
                 .flag("cluster-cidr", self.spec.ip_family.list(Family::pods))
+                .flag("load-balancer-pool", self.spec.ip_family.list(Family::load_balancers))
                 .flag("leader-elect", "false")
                 .flag("local-path-dir", "/var/lib/keelson-volumes"),
             Component::Scheduler => self.as_identity(own, Identity::Scheduler).flag("leader-elect", "false"),
             Component::Dns => self.dns(own),
             Component::Egress => egress::ARGUMENTS.iter().fold(Invocation::of(egress::PROGRAM), Invocation::word),
-            Component::Network if self.host == Host::ControlPlane => self.as_identity(own, Identity::Network),
+            Component::Network if self.host == Host::ControlPlane => {
+                self.ingress(self.as_identity(own, Identity::Network))
+            }
             Component::Network => self
                 .as_identity(own, Identity::Network)
                 .flag("node", self.host.to_string())
@@ -95,6 +99,9 @@ impl Site<'_> {
             }
             Component::Kubelet => self.kubelet(self.spec.kubelet.as_ref().map_or(own, Invocation::of)),
             Component::Proxy => self.proxy(own),
+            Component::Publish => {
+                Invocation::of(self.layout.program()).word("host-publish").flag("name", self.layout.name.to_string())
+            }
         };
         let extra = self.spec.extra_arguments.iter().filter(|extra| extra.component == component);
         extra.fold(usual, |invocation, extra| invocation.word(&extra.word))
@@ -127,6 +134,15 @@ impl Site<'_> {
             .flag("listen", self.host.ip(Family::V4).to_string())
             .flag("cluster-domain", CLUSTER_DOMAIN);
         if self.spec.egress { dns.flag("forward", egress::RESOLVER.to_string()) } else { dns }
+    }
+
+    fn ingress(&self, network: Invocation) -> Invocation {
+        let is_dual = self.spec.ip_family.each().any(|family| family == Family::V6);
+        network
+            .flag("ingress", "true")
+            .flag("ingress-kubeconfig", Identity::Ingress.kubeconfig(self.layout))
+            .flag("ingress-bind-address", if is_dual { "::" } else { "0.0.0.0" })
+            .flag("ingress-status-address", self.spec.ip_family.list(|family| self.host.ip(family)))
     }
 
     fn kubelet(&self, program: Invocation) -> Invocation {

@@ -18,6 +18,7 @@ mod logs;
 mod pki;
 mod preflight;
 mod progress;
+mod publish;
 mod readiness;
 mod relay;
 mod settings;
@@ -78,6 +79,9 @@ pub(crate) enum Command {
     /// Carries a node's image pulls to the machine's network
     #[command(hide = true)]
     HostRelay,
+    /// Carries connections from the machine's loopback into the cluster
+    #[command(hide = true)]
+    HostPublish,
 }
 
 #[derive(clap::Subcommand, Debug)]
@@ -136,6 +140,7 @@ impl Command {
                 logs::print(layout, &selection.hosts(layout)?, selection.component, follow).await?
             }
             Self::HostInit { host } => host::init(layout, host).await?,
+            Self::HostPublish => publish::run(layout).await?,
             Self::HostRelay => relay::run(layout).await?,
         }
         Ok(ExitCode::SUCCESS)

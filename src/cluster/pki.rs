@@ -29,6 +29,7 @@ pub(super) enum Identity {
     Controllers,
     Scheduler,
     Dns,
+    Ingress,
     Network,
     Proxy,
     Kubelet(Host),
@@ -59,6 +60,7 @@ impl Identity {
             Self::Controllers => ("system:kube-controller-manager".into(), None),
             Self::Scheduler => ("system:kube-scheduler".into(), None),
             Self::Dns => ("system:kube-dns".into(), None),
+            Self::Ingress => ("system:keelson-ingress".into(), None),
             Self::Network => ("system:keelson-network".into(), None),
             Self::Proxy => ("system:kube-proxy".into(), None),
             Self::Kubelet(node) => (format!("system:node:{node}"), Some("system:nodes")),
@@ -109,7 +111,14 @@ pub(super) fn write(layout: &Layout, spec: &Spec) -> anyhow::Result<()> {
     Identity::Apiserver.files(layout).write(&ca.client(Identity::Apiserver)?)?;
 
     let inside = SocketAddr::new(Host::ControlPlane.ip(Family::V4), API_PORT);
-    let components = [Identity::Controllers, Identity::Scheduler, Identity::Dns, Identity::Network, Identity::Proxy];
+    let components = [
+        Identity::Controllers,
+        Identity::Scheduler,
+        Identity::Dns,
+        Identity::Ingress,
+        Identity::Network,
+        Identity::Proxy,
+    ];
     for identity in components.into_iter().chain(spec.node_hosts().map(Identity::Kubelet)) {
         write_private(&identity.kubeconfig(layout), &ca.kubeconfig(layout, identity, inside)?)?;
     }

@@ -56,14 +56,15 @@ pub(super) async fn run(layout: &Layout) -> anyhow::Result<()> {
     match serve(listen(&node, PORT)?, move |client| proxy(client, expected.clone())).await {}
 }
 
-fn listen(node: &File, port: u16) -> anyhow::Result<TcpListener> {
-    let listener = keelson_cni::netlink::within(node, || std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port)));
-    let listener = listener.with_context(|| format!("cannot listen on port {port} of the node"))?;
+/// Listens on the loopback of another network namespace.
+pub(super) fn listen(namespace: &File, port: u16) -> anyhow::Result<TcpListener> {
+    let listener = keelson_cni::netlink::within(namespace, || std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port)));
+    let listener = listener.with_context(|| format!("cannot listen on 127.0.0.1:{port}"))?;
     listener.set_nonblocking(true)?;
     Ok(TcpListener::from_std(listener)?)
 }
 
-async fn serve<F>(listener: TcpListener, handle: impl Fn(TcpStream) -> F) -> Infallible
+pub(super) async fn serve<F>(listener: TcpListener, handle: impl Fn(TcpStream) -> F) -> Infallible
 where
     F: Future<Output = anyhow::Result<()>> + Send + 'static,
 {

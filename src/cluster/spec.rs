@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::component::Component;
 use super::layout::Layout;
+use super::publish::Published;
 use super::topology::{Host, IpFamily};
 
 const FORMAT: u32 = 1;
@@ -29,6 +30,8 @@ pub(super) struct Spec {
     pub(super) offline: bool,
     pub(super) egress: bool,
     pub(super) registry_ports: Vec<u16>,
+    #[serde(default)]
+    pub(super) published: Vec<Published>,
     pub(super) extra_arguments: Vec<ExtraArgument>,
 }
 
@@ -92,7 +95,8 @@ impl Spec {
             Host::ControlPlane => &[Apiserver, Controllers, Scheduler, Dns, Network],
             Host::Node(_) if self.offline => &[Containerd, Network, Kubelet, Proxy],
             Host::Node(_) => &[Containerd, Relay, Network, Kubelet, Proxy],
-            Host::Outside => &[],
+            Host::Outside if self.published.is_empty() => &[],
+            Host::Outside => &[Publish],
         }
     }
 }

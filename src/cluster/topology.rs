@@ -82,6 +82,14 @@ impl Family {
         }
     }
 
+    /// On the hosts' own network, between the last node and `outside`.
+    pub(super) fn load_balancers(self) -> &'static str {
+        match self {
+            Self::V4 => "10.99.0.128-10.99.0.199",
+            Self::V6 => "fd00:99::100-fd00:99::1ff",
+        }
+    }
+
     pub(super) fn services(self) -> IpNet {
         match self {
             Self::V4 => IpNet::new_assert(Ipv4Addr::new(10, 96, 0, 0).into(), 16),

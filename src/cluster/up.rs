@@ -13,6 +13,7 @@ use super::host::{self, Init, Request};
 use super::layout::{self, Layout, STATE_PARENT};
 use super::preflight::{self, Machine};
 use super::progress::step;
+use super::publish::{self, Published};
 use super::spec::{ExtraArgument, Spec};
 use super::topology::{Host, IpFamily, MOST_NODES};
 use super::{down, egress, image, lan, pki, readiness, settings};
@@ -54,6 +55,9 @@ pub(crate) struct Options {
     /// Let the nodes pull from a registry on this port of the machine's localhost
     #[arg(long, value_name = "PORT", conflicts_with = "offline", value_parser = clap::value_parser!(u16).range(1..))]
     registry_port: Vec<u16>,
+    /// Reach the Ingress controller (80, 443) or a node port on 127.0.0.1; with no value, 8080:80 and 8443:443
+    #[arg(long, value_name = "[LOCAL:]PORT", num_args = 0..=1, value_delimiter = ',', default_missing_value = publish::INGRESS)]
+    publish: Vec<Published>,
     /// Add a word to a component's command line, as in kubelet=--log-level=debug
     #[arg(long = "arg", value_name = "COMPONENT=ARGUMENT")]
     extra_arguments: Vec<ExtraArgument>,
@@ -87,6 +91,7 @@ impl Options {
             offline: self.offline,
             egress: self.egress,
             registry_ports: self.registry_port.clone(),
+            published: publish::available(&self.publish)?,
             extra_arguments: self.extra_arguments.clone(),
         })
     }

@@ -4,6 +4,7 @@
 #![allow(dead_code)]
 
 mod api;
+mod autoscaling;
 mod bad_input;
 mod bench;
 mod chaos;
@@ -15,4 +16,5 @@ mod kubelet;
 mod lifecycle;
 mod pods;
 mod pulls;
+mod traffic;
 mod upstream;

@@ -34,6 +34,7 @@ pub(crate) const TO_RUN: &[Package] = &[
 ];
 
 const TO_TEST: &[Package] = &[
+    package("curl", Sign::Program("curl"), "calls load balancers and Ingresses"),
     package("iproute2", Sign::Program("ip"), "wires the tests' namespaces"),
     package("bpftool", Sign::Program("bpftool"), "counts the entries of BPF maps, to find leaks"),
     package("nftables", Sign::Program("nft"), "sets up egress, and shows the tests what is in the kernel"),

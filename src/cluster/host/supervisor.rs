@@ -111,6 +111,7 @@ impl Supervisor<'_> {
                 command.stdin(File::open("/proc/self/ns/net")?);
                 visit(&self.machine, || command.spawn())
             }
+            Component::Publish => command.stdin(self.machine[0].try_clone()?).spawn(),
             _ => command.spawn(),
         };
         let process = process.with_context(|| format!("cannot run {}", invocation.program.display()))?;
