@@ -22,6 +22,7 @@ pub(crate) const ALL: &[Controller] = &[
     nodes::NODE_LIFECYCLE,
     nodes::POD_COLLECTION,
     nodes::TAINT_EVICTION,
+    storage::ATTACHMENTS,
     storage::BINDER,
     storage::CLAIM_PROTECTION,
     storage::EPHEMERAL_VOLUMES,

@@ -8,6 +8,7 @@ use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet}
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{PersistentVolume, Pod, ReplicationController, Service};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::api::storage::v1::VolumeAttachment;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use keelson_conventions::Selector;
 
@@ -22,10 +23,12 @@ pub(crate) enum Term<'a> {
     Labelled(&'a str, (&'a str, &'a str)),
     /// Objects in a namespace whose selector demands a label, or demands no label in particular.
     Selects(&'a str, Option<(&'a str, &'a str)>),
-    /// Pods on a node.
+    /// Pods and volume attachments on a node.
     OnNode(&'a str),
     /// Pods that mount, and volumes reserved for, the claim with this namespace and name.
     UsesClaim(&'a str, &'a str),
+    /// The attachments of the PersistentVolume with this name.
+    Attaches(&'a str),
 }
 
 impl Term<'_> {
@@ -51,6 +54,10 @@ pub(super) fn digests(object: &dyn Object) -> Vec<u64> {
     }
     if let Some(claim) = object.cast().and_then(|volume: &PersistentVolume| volume.spec.as_ref()?.claim_ref.as_ref()) {
         add(Term::UsesClaim(claim.namespace.as_deref().unwrap_or_default(), claim.name.as_deref().unwrap_or_default()));
+    }
+    if let Some(VolumeAttachment { spec, .. }) = object.cast() {
+        add(Term::OnNode(&spec.node_name));
+        spec.source.persistent_volume_name.iter().for_each(|name| add(Term::Attaches(name)));
     }
     digests
 }

@@ -10,7 +10,7 @@ use futures::stream::{self, AbortHandle, LocalBoxStream, SelectAll, StreamExt};
 use k8s_openapi::api::autoscaling::v2::HorizontalPodAutoscaler;
 use k8s_openapi::api::{apps::v1 as apps, batch::v1 as batch, core::v1 as core};
 use k8s_openapi::api::{coordination::v1::Lease, discovery::v1::EndpointSlice, policy::v1::PodDisruptionBudget};
-use k8s_openapi::api::{rbac::v1::ClusterRole, storage::v1::StorageClass};
+use k8s_openapi::api::{rbac::v1::ClusterRole, storage::v1 as storage};
 use keelson_client::{Backoff, describe};
 use kube::api::{ApiResource, DynamicObject, ObjectMeta, PartialObjectMeta};
 use kube::runtime::watcher::{Config, Event};
@@ -47,7 +47,7 @@ struct Source {
     decode: fn(&serde_json::Value) -> Rc<dyn Object>,
 }
 
-fn sources() -> [Source; 24] {
+fn sources() -> [Source; 26] {
     [
         source::<core::ConfigMap>(),
         source::<core::Endpoints>(),
@@ -72,7 +72,9 @@ fn sources() -> [Source; 24] {
         source::<HorizontalPodAutoscaler>(),
         source::<Lease>(),
         source::<PodDisruptionBudget>(),
-        source::<StorageClass>(),
+        source::<storage::CSIDriver>(),
+        source::<storage::StorageClass>(),
+        source::<storage::VolumeAttachment>(),
     ]
 }
 

@@ -1,5 +1,6 @@
-//! The controllers that give claims their volumes, and keep both while they are in use.
+//! The controllers that give claims their volumes, have those attached to nodes, and keep both while they are in use.
 
+mod attachment;
 mod binding;
 mod ephemeral;
 mod local_path;
@@ -11,6 +12,7 @@ mod tests;
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::StorageClass;
 
+pub(crate) use attachment::ATTACHMENTS;
 pub(crate) use binding::BINDER;
 pub(crate) use ephemeral::EPHEMERAL_VOLUMES;
 pub(crate) use local_path::LOCAL_PATH;

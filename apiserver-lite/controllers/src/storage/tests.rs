@@ -112,3 +112,73 @@ fn an_ephemeral_claim_lives_as_long_as_its_pod() {
     cluster.delete("Pod", "p", "Background");
     assert_eq!(cluster.names(CLAIM).len(), 0);
 }
+
+const ATTACHMENT: &str = "VolumeAttachment";
+const DISK: &str = "kubernetes.io/csi/d^h";
+
+fn user(name: &str, node: &str) -> Value {
+    pod(name, json!({"nodeName": node, "volumes": [{"name": "d", "persistentVolumeClaim": {"claimName": "data"}}]}))
+}
+
+fn attached_nodes(cluster: &Cluster) -> Vec<String> {
+    let mut nodes: Vec<String> =
+        cluster.list(ATTACHMENT).map(|it| it["spec"]["nodeName"].as_str().unwrap().into()).collect();
+    nodes.sort();
+    nodes
+}
+
+/// The pod `first` has a CSI volume mounted on `node-1`, and `second` wants it on `node-2`.
+fn contending(mode: &str) -> Cluster {
+    let mut cluster = Cluster::with_nodes(2);
+    cluster.create(user("first", "node-1"));
+    cluster.create(claim("data", json!({"accessModes": [mode]})));
+    cluster.create(volume("disk", "1Gi", json!({"accessModes": [mode], "csi": {"driver": "d", "volumeHandle": "h"}})));
+    cluster.patch(ATTACHMENT, &cluster.names(ATTACHMENT).remove(0), json!({"status": {"attached": true}}));
+    assert_eq!(cluster.get("Node", "node-1")["status"]["volumesAttached"][0]["name"], DISK);
+    cluster.patch("Node", "node-1", json!({"status": {"volumesInUse": [DISK]}}));
+    cluster.create(user("second", "node-2"));
+    cluster
+}
+
+#[test]
+fn only_a_shareable_volume_is_attached_to_two_nodes() {
+    assert_eq!(attached_nodes(&contending("ReadWriteMany")), ["node-1", "node-2"]);
+    assert_eq!(attached_nodes(&contending("ReadWriteOnce")), ["node-1"]);
+}
+
+#[test]
+fn a_volume_moves_once_its_node_has_unmounted_it_or_is_given_up() {
+    let endings: [fn(&mut Cluster); 4] = [
+        |cluster| cluster.patch("Node", "node-1", json!({"status": {"volumesInUse": null}})),
+        |cluster| cluster.delete("Node", "node-1", "Background"),
+        |cluster| {
+            let taint = json!({"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"});
+            cluster.patch("Node", "node-1", json!({"spec": {"taints": [taint]}}));
+        },
+        |cluster| {
+            cluster.silence(&["node-1"]);
+            cluster.advance(300);
+            assert_eq!(attached_nodes(cluster), ["node-1"]);
+            cluster.advance(200);
+        },
+    ];
+    for (index, end) in endings.into_iter().enumerate() {
+        let mut cluster = contending("ReadWriteOnce");
+        cluster.patch("Pod", "first", json!({"status": {"phase": "Succeeded"}}));
+        cluster.advance(1000);
+        assert_eq!(attached_nodes(&cluster), ["node-1"], "a ready node keeps what it uses");
+        end(&mut cluster);
+        assert_eq!(attached_nodes(&cluster), ["node-2"], "ending {index}");
+        assert!(cluster.list("Node").all(|node| node["status"]["volumesAttached"].is_null()));
+    }
+}
+
+#[test]
+fn a_driver_that_needs_no_attachment_gets_none_and_a_strangers_is_left_alone() {
+    let mut cluster = contending("ReadWriteMany");
+    let spec = json!({"attacher": "d", "nodeName": "node-3", "source": {"persistentVolumeName": "disk"}});
+    cluster.create(object(ATTACHMENT, "own", json!({"spec": spec})));
+    cluster.patch("Node", "node-1", json!({"status": {"volumesInUse": null}}));
+    cluster.create(object("CSIDriver", "d", json!({"spec": {"attachRequired": false}})));
+    assert_eq!(cluster.names(ATTACHMENT), ["own"]);
+}

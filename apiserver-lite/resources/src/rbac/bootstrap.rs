@@ -159,7 +159,7 @@ fn controllers() -> Vec<Value> {
         allow("create", "apps", "controllerrevisions replicasets"),
         allow("create", "batch", "jobs"),
         allow("create", DISCOVERY, "endpointslices"),
-        allow("create", STORAGE, "storageclasses"),
+        allow("create", STORAGE, "storageclasses volumeattachments"),
         allow("escalate", GROUP, "clusterroles"),
     ]
 }

@@ -1,0 +1,200 @@
+//! Asks for CSI volumes to be attached to the nodes whose pods need them, and detached from the others.
+//!
+//! A driver's attacher does the work: this controller makes and deletes its VolumeAttachments, and lists the attached
+//! ones in the node's status. A kubelet mounts a volume only while its Node shows it as both attached and in use.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{AttachedVolume, Node, NodeStatus, PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::storage::v1::{CSIDriver, VolumeAttachment};
+use keelson_conventions::is_terminal;
+use ring::digest::{SHA256, digest};
+use serde_json::json;
+
+use super::matching::is_reserved_for;
+use super::{claim_ref, volume_name};
+use crate::conditions::Condition;
+use crate::observe::{Change, Key, Object, Term, World};
+use crate::plan::{Controller, Pass, Plan, Step};
+use crate::values::{after, non_empty};
+use crate::{nodes, pods};
+
+pub(crate) const ATTACHMENTS: Controller = Controller {
+    names: &["persistentvolume-attach-detach-controller", "attachdetach"],
+    component: "attachdetach-controller",
+    // Two nodes must not both see a volume as free.
+    serial: true,
+    wake,
+    plan,
+};
+
+const CSI_PREFIX: &str = "kubernetes.io/csi/";
+const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
+/// How long a node that is not ready keeps the volumes that it last said were in use.
+const UNMOUNT_PATIENCE_SECONDS: i64 = 360;
+
+/// A PersistentVolume that a CSI driver provides.
+#[derive(Clone, Copy)]
+struct Disk<'a> {
+    volume: &'a PersistentVolume,
+    driver: &'a str,
+    handle: &'a str,
+}
+
+impl<'a> Disk<'a> {
+    fn named(world: &'a World, name: &str) -> Option<Self> {
+        let volume = world.get::<PersistentVolume>("", name)?;
+        let source = volume.spec.as_ref()?.csi.as_ref()?;
+        Some(Self { volume, driver: &source.driver, handle: &source.volume_handle })
+    }
+
+    fn of_claim(world: &'a World, namespace: &str, name: &str) -> Option<Self> {
+        let claim = world.get::<PersistentVolumeClaim>(namespace, name)?;
+        Self::named(world, volume_name(claim)?).filter(|disk| is_reserved_for(disk.volume, claim))
+    }
+
+    /// `None` for an attachment that somebody else has made.
+    fn of_attachment(world: &'a World, attachment: &VolumeAttachment) -> Option<Self> {
+        let disk = Self::named(world, attachment.spec.source.persistent_volume_name.as_deref()?)?;
+        (disk.attachment_to(&attachment.spec.node_name) == attachment.name()).then_some(disk)
+    }
+
+    /// Its name in a node's status.
+    fn unique_name(self) -> String {
+        format!("{CSI_PREFIX}{}^{}", self.driver, self.handle)
+    }
+
+    /// The kubelet works out the same name.
+    fn attachment_to(self, node: &str) -> String {
+        format!("csi-{}", hex::encode(digest(&SHA256, [self.handle, self.driver, node].concat().as_bytes())))
+    }
+
+    fn needs_attaching(self, world: &World) -> bool {
+        world.get::<CSIDriver>("", self.driver).is_none_or(|driver| driver.spec.attach_required != Some(false))
+    }
+
+    fn is_shareable(self) -> bool {
+        self.volume.spec.iter().flat_map(|spec| spec.access_modes.iter().flatten()).any(|mode| mode.ends_with("Many"))
+    }
+}
+
+fn node_key(name: &str) -> Key {
+    Key::of::<Node>("", name)
+}
+
+fn nodes_of_claim<'a>(world: &'a World, namespace: &str, name: &str) -> impl Iterator<Item = Key> + use<'a> {
+    world.find::<Pod>(Term::UsesClaim(namespace, name)).filter_map(pods::node_name).map(node_key)
+}
+
+/// The nodes that want a volume or have it.
+fn nodes_of_volume(world: &World, volume: &PersistentVolume, keys: &mut Vec<Key>) {
+    if let Some((namespace, name)) = claim_ref(volume).and_then(|it| it.namespace.as_ref().zip(it.name.as_ref())) {
+        keys.extend(nodes_of_claim(world, namespace, name));
+    }
+    keys.extend(world.find::<VolumeAttachment>(Term::Attaches(volume.name())).map(|it| node_key(&it.spec.node_name)));
+}
+
+fn wake(change: &Change, world: &World, keys: &mut Vec<Key>) {
+    if let Some(pod) = change.of::<Pod>().filter(|pod| pod.alters(|pod| (pods::node_name(pod), is_terminal(pod)))) {
+        keys.extend(pods::claim_names(pod.object).next().and(pods::node_name(pod.object)).map(node_key));
+    } else if let Some(claim) = change.of::<PersistentVolumeClaim>().filter(|claim| claim.alters(volume_name)) {
+        keys.extend(nodes_of_claim(world, claim.object.namespace(), claim.object.name()));
+    } else if let Some(volume) = change.of::<PersistentVolume>() {
+        nodes_of_volume(world, volume.object, keys);
+    } else if let Some(attachment) = change.of::<VolumeAttachment>().map(|changed| changed.object) {
+        keys.push(node_key(&attachment.spec.node_name));
+        Disk::of_attachment(world, attachment).into_iter().for_each(|disk| nodes_of_volume(world, disk.volume, keys));
+    } else if change.of::<CSIDriver>().is_some_and(|driver| driver.alters(|it| it.spec.attach_required)) {
+        keys.extend(world.all::<Node>().map(Object::key));
+    } else if let Some(node) = change.of::<Node>() {
+        let alters_volumes = node.alters(|it| it.status.as_ref().map(|it| (&it.volumes_in_use, &it.volumes_attached)));
+        if alters_volumes || node.alters(|it| (nodes::is_ready(it), is_out_of_service(it))) {
+            keys.push(node.object.key());
+        }
+    }
+}
+
+fn is_out_of_service(node: &Node) -> bool {
+    nodes::taints(node).iter().any(|taint| taint.key == OUT_OF_SERVICE)
+}
+
+/// The volumes that the node's pods need, with those pods, by the name of their attachment.
+fn wanted<'a>(world: &'a World, node: &str) -> BTreeMap<String, (Disk<'a>, Vec<&'a Pod>)> {
+    let mut wanted = BTreeMap::new();
+    for pod in world.find::<Pod>(Term::OnNode(node)).filter(|pod| !is_terminal(pod)) {
+        let disks = pods::claim_names(pod).filter_map(|claim| Disk::of_claim(world, pod.namespace(), &claim));
+        for disk in disks.filter(|disk| disk.needs_attaching(world)) {
+            wanted.entry(disk.attachment_to(node)).or_insert((disk, Vec::new())).1.push(pod);
+        }
+    }
+    wanted
+}
+
+fn plan(pass: &Pass, plan: &mut Plan) {
+    let (world, name, node) = (pass.world, pass.key.name.as_str(), pass.object::<Node>());
+    let mut missing = node.map(|_| wanted(world, name)).unwrap_or_default();
+    let (mut attached, mut detachments) = (Vec::new(), Vec::new());
+    for attachment in world.find::<VolumeAttachment>(Term::OnNode(name)) {
+        let users = missing.remove(attachment.name()).map(|(_, users)| users).unwrap_or_default();
+        let Some(disk) = Disk::of_attachment(world, attachment).filter(|_| !attachment.is_deleting()) else { continue };
+        if users.is_empty() && node.is_none_or(|node| has_let_go(pass, node, disk, plan)) {
+            detachments.push(Step::delete(attachment));
+            continue;
+        }
+        let status = attachment.status.clone().unwrap_or_default();
+        let subject = format!("for volume {:?}", disk.volume.name());
+        if status.attached {
+            if !node.is_some_and(|node| listed(node).any(|it| it.name == disk.unique_name())) {
+                let message = format!("AttachVolume.Attach succeeded {subject} ");
+                users.iter().for_each(|pod| plan.normal(*pod, "SuccessfulAttachVolume", &message));
+            }
+            attached.push(disk.unique_name());
+        } else if let Some(why) = status.attach_error.and_then(|error| error.message) {
+            let message = format!("AttachVolume.Attach failed {subject} : {why}");
+            users.iter().for_each(|pod| plan.warning(*pod, "FailedAttachVolume", &message));
+        }
+    }
+    // This write fails if the kubelet has claimed a volume since we looked, and then nothing is detached.
+    plan.extend(node.and_then(|node| list(node, attached)));
+    plan.extend(detachments);
+    missing.into_values().for_each(|(disk, users)| attach(world, disk, name, &users, plan));
+}
+
+/// A node that is ready is never overruled: its pods may still be writing.
+fn has_let_go(pass: &Pass, node: &Node, disk: Disk<'_>, plan: &mut Plan) -> bool {
+    let mut in_use = node.status.iter().flat_map(|status| status.volumes_in_use.iter().flatten());
+    if !in_use.any(|name| *name == disk.unique_name()) || is_out_of_service(node) {
+        return true;
+    }
+    let lost = nodes::condition(node, "Ready").filter(|ready| !ready.is_true()).and_then(Condition::since);
+    let Some(deadline) = lost.map(|lost| after(lost, UNMOUNT_PATIENCE_SECONDS)) else { return false };
+    if pass.now < deadline {
+        plan.revisit(deadline);
+    }
+    pass.now >= deadline
+}
+
+fn listed(node: &Node) -> impl Iterator<Item = &AttachedVolume> {
+    node.status.iter().flat_map(|status| status.volumes_attached.iter().flatten())
+}
+
+fn list(node: &Node, attached: Vec<String>) -> Option<Step> {
+    let mut volumes: Vec<_> = listed(node).filter(|it| !it.name.starts_with(CSI_PREFIX)).cloned().collect();
+    volumes.extend(attached.into_iter().map(|name| AttachedVolume { name, device_path: String::new() }));
+    volumes.sort_by(|a, b| a.name.cmp(&b.name));
+    let [old, new] = [listed(node).cloned().collect(), volumes]
+        .map(|volumes| NodeStatus { volumes_attached: non_empty(volumes), ..NodeStatus::default() });
+    Step::status(node, Some(&old), &new)
+}
+
+fn attach(world: &World, disk: Disk<'_>, node: &str, users: &[&Pod], plan: &mut Plan) {
+    let name = disk.volume.name();
+    let mut attachments = world.find::<VolumeAttachment>(Term::Attaches(name));
+    if !disk.is_shareable() && attachments.any(|other| other.spec.node_name != node) {
+        let why = "Volume is already exclusively attached to one node and can't be attached to another";
+        let message = format!("Multi-Attach error for volume {name:?} {why}");
+        return users.iter().for_each(|pod| plan.warning(*pod, "FailedAttachVolume", &message));
+    }
+    let spec = json!({"attacher": disk.driver, "nodeName": node, "source": {"persistentVolumeName": name}});
+    plan.push(Step::create_as(Key::of::<VolumeAttachment>("", &disk.attachment_to(node)), json!({"spec": spec})));
+}
