@@ -42,7 +42,7 @@ impl<'a> Filter<'a> {
         }
         check_machine(self.candidate, site.machine)?;
         check_room(&self.candidate.pod, site)?;
-        self.volumes.check(site)?;
+        self.volumes.check(&self.candidate.pod, site)?;
         self.spread.check(site.machine)?;
         self.affinity.check(site.machine)
     }

@@ -8,6 +8,7 @@ mod affinity;
 mod apply;
 mod bench;
 mod cluster;
+mod drivers;
 mod filter;
 mod node;
 mod observe;

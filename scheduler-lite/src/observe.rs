@@ -7,7 +7,7 @@ use futures::StreamExt;
 use futures::stream::{self, LocalBoxStream};
 use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
-use k8s_openapi::api::storage::v1::StorageClass;
+use k8s_openapi::api::storage::v1::{CSIDriver, CSINode, CSIStorageCapacity, StorageClass};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::runtime::watcher::{Config, Event};
 use kube::{Api, Client, Resource};
@@ -22,11 +22,14 @@ pub(crate) enum Update {
     Claim(String, Option<Box<PersistentVolumeClaim>>),
     Volume(String, Option<Box<PersistentVolume>>),
     Class(String, Option<Box<StorageClass>>),
+    Driver(String, Option<Box<CSIDriver>>),
+    NodeDrivers(String, Option<Box<CSINode>>),
+    Capacity(String, Option<Box<CSIStorageCapacity>>),
     /// One of the [`WATCHES`] has delivered its first listing.
     Listed,
 }
 
-pub(crate) const WATCHES: usize = 7;
+pub(crate) const WATCHES: usize = 10;
 
 pub(crate) fn updates(client: &Client) -> LocalBoxStream<'static, Update> {
     let unfinished = Config::default().fields("status.phase!=Succeeded,status.phase!=Failed");
@@ -38,6 +41,9 @@ pub(crate) fn updates(client: &Client) -> LocalBoxStream<'static, Update> {
         watch(client, Config::default(), full_name, Update::Claim),
         watch(client, Config::default(), full_name, Update::Volume),
         watch(client, Config::default(), full_name, Update::Class),
+        watch(client, Config::default(), full_name, Update::Driver),
+        watch(client, Config::default(), full_name, Update::NodeDrivers),
+        watch(client, Config::default(), full_name, Update::Capacity),
     ];
     stream::select_all(watches).boxed_local()
 }

@@ -18,7 +18,7 @@ pub(crate) enum Cause {
     Room,
     /// A pod that others may select came, went or was relabelled; or a namespace was.
     Peers,
-    /// A claim, a volume or a class changed.
+    /// A claim, a volume, a class or what a CSI driver offers changed.
     Storage,
 }
 

@@ -20,6 +20,8 @@ pub(crate) enum Rejection {
     VolumeZone,
     VolumeMissing,
     NoVolume,
+    NoStorage,
+    VolumeCount,
     SpreadLabel,
     Spread,
     PodAffinity,
@@ -35,6 +37,7 @@ impl Rejection {
             Self::Ports
                 | Self::Resources { too_small: false, .. }
                 | Self::ClaimInUse
+                | Self::VolumeCount
                 | Self::Spread
                 | Self::PodAntiAffinity
                 | Self::OthersAntiAffinity
@@ -59,6 +62,8 @@ impl Rejection {
             Self::VolumeZone => "had no available volume zone",
             Self::VolumeMissing => "unavailable due to one or more pvc(s) bound to non-existent pv(s)",
             Self::NoVolume => "didn't find available persistent volumes to bind",
+            Self::NoStorage => "did not have enough free storage",
+            Self::VolumeCount => "exceed max volume count",
             Self::SpreadLabel => "didn't match pod topology spread constraints (missing required label)",
             Self::Spread => "didn't match pod topology spread constraints",
             Self::PodAffinity => "didn't match pod affinity rules",

@@ -10,6 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use keelson_conventions::{Quantity, Selector, node_selector_matches};
 
 use crate::cluster::{Cluster, Site};
+use crate::drivers::Drivers;
 use crate::node::Machine;
 use crate::pod::{ClaimUse, Footprint};
 use crate::rejection::Rejection;
@@ -24,6 +25,7 @@ pub(crate) struct Storage {
     pub(crate) claims: BTreeMap<String, Box<PersistentVolumeClaim>>,
     pub(crate) volumes: BTreeMap<String, Box<PersistentVolume>>,
     pub(crate) classes: BTreeMap<String, Box<StorageClass>>,
+    pub(crate) drivers: Drivers,
 }
 
 /// What must be written for a claim that waits for its consumer. The objects' versions guard the writes.
@@ -34,6 +36,7 @@ pub(crate) enum VolumeStep {
 }
 
 pub(crate) struct VolumeFilter<'a> {
+    storage: &'a Storage,
     in_use: bool,
     /// `None` for a claim whose volume does not exist.
     bound: Vec<Option<&'a PersistentVolume>>,
@@ -51,7 +54,8 @@ struct Waiting<'a> {
 impl<'a> VolumeFilter<'a> {
     /// Fails with a reason that rules out every node.
     pub(crate) fn new(pod: &Footprint, cluster: &'a Cluster) -> Result<Self, String> {
-        let (storage, mut filter) = (&cluster.storage, Self { in_use: false, bound: Vec::new(), waiting: Vec::new() });
+        let storage = &cluster.storage;
+        let mut filter = Self { storage, in_use: false, bound: Vec::new(), waiting: Vec::new() };
         for used in &pod.claims {
             let claim = usable_claim(pod, used, storage)?;
             let Some(spec) = &claim.spec else { continue };
@@ -73,14 +77,24 @@ impl<'a> VolumeFilter<'a> {
         Ok(filter)
     }
 
-    pub(crate) fn check(&self, site: Site) -> Result<(), Rejection> {
+    pub(crate) fn check(&self, pod: &Footprint, site: Site) -> Result<(), Rejection> {
         if self.in_use {
             return Err(Rejection::ClaimInUse);
+        }
+        if self.storage.exceeds_limit(pod, site) {
+            return Err(Rejection::VolumeCount);
         }
         for volume in &self.bound {
             check_topology(volume.ok_or(Rejection::VolumeMissing)?, site.machine)?;
         }
-        self.assign(site).map(drop).ok_or(Rejection::NoVolume)
+        // The room for a volume that is already being provisioned may have been taken by that very volume.
+        let mut new = self.waiting.iter().zip(self.assign(site).ok_or(Rejection::NoVolume)?);
+        let fits = new.all(|(it, volume)| {
+            volume.is_some()
+                || selected_node(it.claim).is_some()
+                || self.storage.has_room(it.class, it.size, site.machine)
+        });
+        fits.then_some(()).ok_or(Rejection::NoStorage)
     }
 
     /// `None` if every claim is bound. Otherwise the pod must wait, after the writes that are still to be made.

@@ -8,6 +8,7 @@ use keelson_conventions::is_terminal;
 
 use super::Scheduler;
 use crate::cluster::NodeId;
+use crate::drivers::{self, Pool};
 use crate::filter::{check_machine, check_room};
 use crate::node::Machine;
 use crate::observe::Update;
@@ -47,6 +48,22 @@ impl Scheduler {
             Update::Class(name, class) => {
                 self.queue.notify(Cause::Storage, |_| true);
                 set(&mut storage.classes, name, class);
+            }
+            Update::Driver(name, driver) => {
+                self.queue.notify(Cause::Storage, |_| true);
+                storage.drivers.publishing.remove(&name);
+                storage
+                    .drivers
+                    .publishing
+                    .extend(driver.filter(|it| it.spec.storage_capacity == Some(true)).map(|_| name));
+            }
+            Update::NodeDrivers(name, node) => {
+                self.queue.notify(Cause::Storage, |_| true);
+                set(&mut storage.drivers.limits, name, node.and_then(|node| drivers::limits(*node)));
+            }
+            Update::Capacity(key, capacity) => {
+                self.queue.notify(Cause::Storage, |_| true);
+                set(&mut storage.drivers.pools, key, capacity.and_then(|capacity| Pool::of(*capacity)));
             }
         }
     }

@@ -417,6 +417,39 @@ fn a_pod_is_bound_only_after_its_volume_is_provisioned() {
 }
 
 #[test]
+fn a_volume_is_provisioned_only_where_its_driver_has_room() {
+    let mut scheduler = Scheduler::of_two();
+    scheduler.class(json!({"provisioner": "x"}));
+    scheduler.observe(Update::Driver("x".into(), parse(&spec(json!({"storageCapacity": true})))));
+    scheduler.claim("data", json!({}));
+    let pool = |node: &str, size: &str| {
+        let pool =
+            json!({"storageClassName": "class", "capacity": size, "nodeTopology": {"matchLabels": {HOST: node}}});
+        Update::Capacity(node.into(), parse(&pool))
+    };
+    scheduler.observe(pool("a", "1Gi"));
+    assert!(scheduler.schedule("p", uses("data")).contains("2 node(s) did not have enough free storage"));
+    scheduler.observe(pool("b", "2Gi"));
+    assert_eq!(scheduler.settle(), "p gets a new volume on b");
+}
+
+#[test]
+fn a_node_takes_no_more_volumes_than_its_driver_allows_and_a_shared_one_counts_once() {
+    let mut scheduler = Scheduler::of_two();
+    let drivers = spec(json!({"drivers": [{"name": "x", "nodeID": "b", "allocatable": {"count": 1}}]}));
+    scheduler.observe(Update::NodeDrivers("b".into(), parse(&drivers)));
+    for name in ["one", "two"] {
+        let volume = spec(json!({"csi": {"driver": "x", "volumeHandle": name}, "nodeAffinity": {"required": on("b")}}));
+        scheduler.observe(Update::Volume(name.into(), parse(&volume)));
+        scheduler.claim(name, json!({"spec": {"volumeName": name}, "status": {"phase": "Bound"}}));
+    }
+    assert_eq!([scheduler.schedule("p", uses("one")), scheduler.schedule("q", uses("one"))], ["p on b", "q on b"]);
+    assert!(scheduler.schedule("r", uses("two")).contains("1 node(s) exceed max volume count"));
+    ["p", "q"].into_iter().for_each(|name| scheduler.delete(name));
+    assert_eq!(scheduler.settle(), "r on b");
+}
+
+#[test]
 fn under_churn_no_node_is_overfilled_no_pod_sleeps_through_its_chance_and_nothing_leaks() {
     let (mut scheduler, mut random) = (Scheduler::of_two(), fastrand::Rng::with_seed(3));
     let spread = merged(web_term(HOST), json!({"maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}));
