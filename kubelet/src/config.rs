@@ -89,6 +89,8 @@ pub(crate) struct Config {
     #[serde(flatten)]
     pub shutdown: crate::shutdown::Settings,
     #[serde(flatten)]
+    pub plugins: crate::plugins::Settings,
+    #[serde(flatten)]
     pub node: keelson_node::Settings,
     #[serde(flatten)]
     pub server: ServerSettings,
@@ -127,6 +129,7 @@ impl Default for Config {
             node_status_report_frequency: seconds(300),
             node_status_max_images: 50,
             shutdown: Default::default(),
+            plugins: Default::default(),
             node: Default::default(),
             server: Default::default(),
         }
@@ -161,6 +164,7 @@ impl Config {
 
     fn validate(&self) -> anyhow::Result<()> {
         self.shutdown.validate()?;
+        self.cpu_policy()?;
         ensure!(self.node_lease_duration_seconds > 0, "nodeLeaseDurationSeconds must be positive");
         ensure!(self.max_parallel_image_pulls != Some(0), "maxParallelImagePulls must be positive");
         for (name, period) in [

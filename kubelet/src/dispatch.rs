@@ -343,7 +343,8 @@ impl Dispatcher {
 fn grant(kubelet: &Kubelet, handle: &Handle, wanted: Arc<Pod>) -> bool {
     let (granted, stored) = (handle.pod(), Some(wanted.clone()));
     let resized = resize::differs(&granted, &wanted);
-    let check = || resize::check(&wanted, &kubelet.pods.active(), &kubelet.node.allocatable()).err();
+    let fits = |()| resize::check(&wanted, &kubelet.pods.active(), &kubelet.node.allocatable());
+    let check = || kubelet.check_not_pinned(&wanted).and_then(fits).err();
     let resize_pending = resized.then(check).flatten();
     let pod = if resize_pending.is_some() { Arc::new(resize::with_resources_of(&wanted, &granted)) } else { wanted };
     let changed = resized && resize_pending.is_none();

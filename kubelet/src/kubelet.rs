@@ -11,6 +11,7 @@ use keelson_client::Recorder;
 use keelson_cri::{Runtime, v1};
 use keelson_kubelet_server::{Metrics, Server};
 use keelson_node::{CgroupDriver, Monitor, Pressure};
+use keelson_plugins::Plugins;
 use keelson_volumes::{Sources, Volumes};
 use kube::runtime::watcher;
 use tokio::sync::{Notify, Semaphore, watch};
@@ -20,7 +21,7 @@ use crate::config::{Config, Options, reload};
 use crate::images::PullQueue;
 use crate::registry::Registry;
 use crate::sources::services::Services;
-use crate::{dispatch, node, shutdown};
+use crate::{dispatch, node, plugins, shutdown};
 
 /// Sandboxes that start at once, for each processor. More would only make all of them finish last.
 const SANDBOXES_PER_CPU: usize = 3;
@@ -45,6 +46,7 @@ pub(crate) struct Kubelet {
     pub node: keelson_node::Node,
     pub sources: Sources,
     pub volumes: Volumes,
+    pub plugins: Plugins,
     pub services: Services,
     pub metrics: Metrics,
     pub pods: Arc<Registry>,
@@ -119,22 +121,30 @@ impl Kubelet {
             Some(v1::CgroupDriver::Cgroupfs) => CgroupDriver::Cgroupfs,
             None => config.node.cgroup_driver,
         };
-        let settings = keelson_node::Settings { cgroup_driver, ..config.node.clone() };
+        let settings = keelson_node::Settings { cgroup_driver, ..config.node_settings() };
         let node = keelson_node::Node::start(settings, &root_dir, runtime.clone()).await?;
+        let (pods, node_object, api) = (Arc::default(), watch::Sender::default(), client.as_ref());
+        let footing = plugins::Footing {
+            config: &config,
+            root_dir: &root_dir,
+            runtime: &runtime,
+            client: api,
+            node: &node_object,
+            pods: &pods,
+        };
+        let (plugins, csi) = plugins::start(footing).await?;
         let sources = Sources::new(client.clone());
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Self {
             recorder: client.clone().map(|client| Recorder::new(client, "kubelet", Some(&node_name))),
-            volumes: Volumes::new(&root_dir, node.allocatable().as_ref().clone(), sources.clone()),
+            volumes: Volumes::new(&root_dir, node.allocatable(), sources.clone(), csi),
             services: Services::new(client.is_some()),
             metrics: Metrics::default(),
-            pods: Arc::default(),
             pulls: PullQueue::new(config.pull_limit()),
             sandbox_slots: Semaphore::new(processors * SANDBOXES_PER_CPU),
             status_slots: Semaphore::new(STATUS_WRITES),
             abilities: watch::Sender::default(),
             pressure: watch::Sender::default(),
-            node_object: watch::Sender::default(),
             silence: Arc::default(),
             shutting_down: watch::Sender::default(),
             has_apparmor: keelson_node::has_apparmor(),
@@ -148,6 +158,9 @@ impl Kubelet {
             runtime_version,
             node,
             sources,
+            plugins,
+            pods,
+            node_object,
         })
     }
 
@@ -157,7 +170,8 @@ impl Kubelet {
 
     /// If this fails, nothing has changed.
     pub(crate) async fn reconfigure(&self, config: Config) -> anyhow::Result<()> {
-        self.node.reconfigure(config.node.clone()).await?;
+        self.node.reconfigure(config.node_settings()).await?;
+        self.volumes.set_allocatable(self.node.allocatable());
         if config.pull_limit() != self.config().pull_limit() {
             self.pulls.set_limit(config.pull_limit());
         }

@@ -4,7 +4,7 @@
 //! gives it a task of its own, to which it routes spec changes and the runtime's events. That task, in `pod`, asks
 //! a pure planner what should be happening, carries it out through `runtime_config`, `images` and `probe`, and
 //! reports the pod's status. `node` keeps the Node object and its lease, `config` follows the configuration's files,
-//! and `shutdown` stops the pods before the machine. Volumes, cgroups and the HTTPS server are crates of their own,
+//! and `shutdown` stops the pods before the machine. Volumes, plugins, cgroups and the HTTPS server are crates of their own,
 //! wired together in `kubelet`.
 
 mod admission;
@@ -18,6 +18,7 @@ mod images;
 mod kubelet;
 mod node;
 mod orphans;
+mod plugins;
 mod pod;
 mod probe;
 mod registry;

@@ -14,7 +14,7 @@ use crate::runtime_config::GRACE_ANNOTATION;
 pub(crate) struct Survey {
     sandboxes: Vec<v1::PodSandbox>,
     containers: Vec<v1::Container>,
-    /// The pods that have a folder or a cgroup.
+    /// The pods that have a folder, a cgroup, or devices or CPUs of their own.
     leftovers: Vec<String>,
 }
 
@@ -24,6 +24,7 @@ impl Survey {
         let containers = kubelet.runtime.list_containers(Default::default()).await?;
         let mut leftovers = kubelet.volumes.pod_uids().await?;
         leftovers.extend(kubelet.node.pod_cgroup_uids().await?);
+        leftovers.extend(kubelet.plugins.pod_uids());
         Ok(Self { sandboxes, containers, leftovers })
     }
 

@@ -239,7 +239,11 @@ impl Monitor {
                     Backing::DiskScratch | Backing::DiskFiles => walked(&volume.path, node_fs),
                     Backing::MemoryFiles => walked(&volume.path, machine::file_system(&volume.path).ok()?),
                     Backing::MemoryScratch => machine::file_system(&volume.path).ok()?,
-                    Backing::HostPath | Backing::Local => return None,
+                    Backing::HostPath
+                    | Backing::Local
+                    | Backing::LocalDevice
+                    | Backing::CsiFolder
+                    | Backing::CsiDevice => return None,
                 };
                 Some((volume, usage))
             })
@@ -268,6 +272,13 @@ impl Monitor {
                 stats.volumes.push((volume, usage));
             }
         }
+        let (uid, is_csi) =
+            (uid(&stats.pod), |it: &Placed| matches!(it.backing, Backing::CsiFolder | Backing::CsiDevice));
+        let answers = self.volumes.placed(uid).into_iter().filter(is_csi).map(|volume| async move {
+            let fullness = timeout(VOLUME_PATIENCE, self.volumes.fullness(uid, &volume)).await.ok()??;
+            Some((volume, fullness.into()))
+        });
+        stats.volumes.extend(join_all(answers).await.into_iter().flatten());
     }
 
     fn add_rates(&self, snapshot: &mut Snapshot) {

@@ -38,6 +38,9 @@ pub struct Settings {
     pub cpu_cfs_quota_period: GoDuration,
     #[serde(rename = "singleProcessOOMKill")]
     pub single_process_oom_kill: bool,
+    /// Not a field of the file: whether `cpuManagerPolicy` is `static`.
+    #[serde(skip)]
+    pub pins_cpus: bool,
     pub eviction_hard: Option<BTreeMap<String, Text>>,
     pub eviction_soft: BTreeMap<String, Text>,
     pub eviction_soft_grace_period: BTreeMap<String, GoDuration>,
@@ -73,6 +76,7 @@ impl Default for Settings {
             cpu_cfs_quota: true,
             cpu_cfs_quota_period: GoDuration(Duration::from_millis(100)),
             single_process_oom_kill: false,
+            pins_cpus: false,
             eviction_hard: None,
             eviction_soft: BTreeMap::new(),
             eviction_soft_grace_period: BTreeMap::new(),

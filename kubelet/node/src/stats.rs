@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
-use keelson_volumes::Placed;
+use keelson_volumes::{Fullness, Placed};
 
 /// How much a snapshot looks at. Each level costs more than the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -148,6 +148,19 @@ pub struct FileSystem {
     pub inodes: u64,
     pub inodes_free: u64,
     pub inodes_used: u64,
+}
+
+impl From<Fullness> for FileSystem {
+    fn from(Fullness { bytes, inodes }: Fullness) -> Self {
+        Self {
+            capacity_bytes: bytes.total,
+            available_bytes: bytes.available,
+            used_bytes: bytes.used,
+            inodes: inodes.total,
+            inodes_free: inodes.available,
+            inodes_used: inodes.used,
+        }
+    }
 }
 
 impl FileSystem {

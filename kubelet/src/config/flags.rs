@@ -42,6 +42,7 @@ const OVERRIDES: &[(&str, &str, Syntax)] = &[
     ("cpu-cfs-quota-period", "cpuCFSQuotaPeriod", Text),
     ("cpu-manager-policy", "cpuManagerPolicy", Text),
     ("cpu-manager-policy-options", "cpuManagerPolicyOptions", Pairs),
+    ("cpu-manager-reconcile-period", "cpuManagerReconcilePeriod", Text),
     ("enable-controller-attach-detach", "enableControllerAttachDetach", Switch),
     ("enable-debugging-handlers", "enableDebuggingHandlers", Switch),
     ("enforce-node-allocatable", "enforceNodeAllocatable", List),
@@ -84,7 +85,7 @@ const OVERRIDES: &[(&str, &str, Syntax)] = &[
 /// Taken so that the command lines of kubeadm, k3s and the like keep working.
 const WITHOUT_EFFECT: &str = "
     application-metrics-count-limit boot-id-file cgroups-per-qos cloud-config container-hints containerd
-    containerd-namespace contention-profiling cpu-manager-reconcile-period enable-load-reader enable-server event-burst
+    containerd-namespace contention-profiling enable-load-reader enable-server event-burst
     event-qps event-storage-age-limit event-storage-event-limit exit-on-lock-contention
     experimental-allocatable-ignore-eviction experimental-mounter-path fail-cgroupv1 feature-gates
     global-housekeeping-interval hairpin-mode housekeeping-interval http-check-frequency

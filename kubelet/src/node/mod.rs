@@ -41,7 +41,9 @@ pub(crate) fn registration(kubelet: &Kubelet, mut labels: BTreeMap<String, Strin
     }
     let mut taints = config.register_with_taints.clone();
     taints.extend(kubelet.cloud.taint().filter(|own| config.register_with_taints.iter().all(|it| it.key != own.key)));
-    let annotations = kubelet.cloud.annotation().map(|ips| [(PROVIDED_IP.to_owned(), ips)].into());
+    let provided_ip = kubelet.cloud.annotation().map(|ips| (PROVIDED_IP.to_owned(), ips));
+    let annotations =
+        Some(provided_ip.into_iter().chain([(keelson_plugins::CONTROLLER_ATTACHES.into(), "true".into())]).collect());
     let spec = NodeSpec {
         provider_id: Some(config.provider_id.clone()).filter(|id| !id.is_empty()),
         taints: Some(taints).filter(|taints| !taints.is_empty()),
@@ -86,6 +88,7 @@ enum Stored {
 impl Reporter {
     async fn run(mut self, mut health: watch::Receiver<Health>) {
         let mut events = self.kubelet.watch(self.api.clone(), &format!("metadata.name={}", self.kubelet.node_name));
+        let mut equipment = self.kubelet.device_and_volume_changes();
         let mut pressure = self.kubelet.pressure.subscribe();
         let (mut configs, mut shutting_down) =
             (self.kubelet.config.subscribe(), self.kubelet.shutting_down.subscribe());
@@ -101,6 +104,7 @@ impl Reporter {
                 },
                 Ok(()) = health.changed() => {}
                 Ok(()) = pressure.changed() => {}
+                Some(()) = equipment.next() => {}
                 Ok(()) = configs.changed() => {}
                 Ok(()) = shutting_down.changed() => {}
                 () = sleep_until(next) => {}
@@ -160,7 +164,7 @@ impl Reporter {
             Stored::Present(node) => self.annotate(node.clone()).await?,
         };
         let current = node.status.clone().unwrap_or_default();
-        let desired = status::desired(&current, &facts, now);
+        let desired = kubelet.with_devices_and_volumes(status::desired(&current, &facts, now));
         let is_settled = self.written.as_deref().is_some_and(|(sent, made, at)| {
             let is_fresh = at.elapsed() < kubelet.config().node_status_report_frequency.0;
             is_fresh && (desired == current || status::without_times(&desired) == *sent && *made == node.status)

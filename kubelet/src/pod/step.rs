@@ -7,6 +7,8 @@ use tokio::time::Instant;
 use super::state::{Cause, Exit, Image, NEVER_PULL, PULL_FAILED, Problem, Reason, Run, Sandbox};
 use crate::probe::ProbeKind;
 
+pub(crate) const UNMOUNT_FAILED: &str = "FailedUnmount";
+
 /// A change of mind. It takes effect at once, with no I/O.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Decision {
@@ -117,6 +119,7 @@ impl Step {
         let error = |text: &str| Problem::new("Failed", format!("Error: {text}"));
         match self {
             Self::Mount | Self::RunSandbox | Self::StopSandbox | Self::Resize => vec![problem.clone()],
+            Self::Release if problem.reason == UNMOUNT_FAILED => vec![problem.clone()],
             Self::On(_, Action::Stop { .. }) => vec![problem.clone()],
             Self::On(_, Action::Create | Action::Start) => vec![error(&problem.message)],
             Self::On(_, Action::Fetch { image }) => {

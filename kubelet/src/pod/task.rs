@@ -164,6 +164,9 @@ impl Task {
                     self.early_exits.drain(..).for_each(|id| self.state.saw_exit(&id));
                 }
             }
+            Err(problem) if crate::plugins::is_rejection(&problem) => {
+                self.decide(Decision::End { cause: Cause::Rejected(problem), kill_at: now });
+            }
             Err(problem) => {
                 if self.state.retry(&flight.step).is_none_or(|retry| retry.problem != problem) {
                     tracing::warn!(pod = %self.spec.describe(), step = ?flight.step, "{}", problem.message);

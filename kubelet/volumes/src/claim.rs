@@ -1,7 +1,7 @@
-//! Follows a claim to the folder of its local or hostPath PersistentVolume.
+//! Follows a claim to its PersistentVolume, and prepares one that is local or hostPath.
 
 use std::fs::{self, DirBuilder};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,8 +10,8 @@ use kube::{Api, Client, ResourceExt};
 
 use crate::atomic::set_access;
 use crate::error::{At, Error, Result, blocking};
-use crate::payload::fs_group;
-use crate::{Backing, host_path, tree};
+use crate::payload::{fs_group, spares_fitting_root};
+use crate::{Backing, csi, host_path, tree};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
@@ -25,6 +25,12 @@ struct Folder {
     is_provisioned: bool,
 }
 
+/// What a claim leads to.
+pub(crate) enum Found {
+    Ready(PathBuf, Backing),
+    Csi(Box<csi::Volume>),
+}
+
 pub(crate) struct Claim {
     pub(crate) name: String,
     pub(crate) read_only: bool,
@@ -33,42 +39,46 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
-    pub(crate) async fn prepare(
-        &self,
-        client: Option<&Client>,
-        pod: &Pod,
-        spec: &PodSpec,
-    ) -> Result<(PathBuf, Backing)> {
+    pub(crate) async fn prepare(&self, client: Option<&Client>, pod: &Pod, spec: &PodSpec) -> Result<Found> {
         let what = || format!("persistentvolumeclaim {:?}", self.name);
         let client = client.ok_or_else(|| Error::standalone(what()))?;
         let fetched = tokio::time::timeout(PATIENCE, self.fetch(client, pod)).await;
-        let Folder { source, backing, is_provisioned } =
-            fetched.map_err(|_| Error::Fetch { what: what(), cause: "timed out".into() })??;
+        let volume = fetched.map_err(|_| Error::Fetch { what: what(), cause: "timed out".into() })??;
+        let of_driver = |spec| csi::Volume::persistent(pod, &self.name, &volume.name_any(), spec);
+        if let Some(volume) = volume.spec.as_ref().and_then(of_driver) {
+            return Ok(Found::Csi(Box::new(volume)));
+        }
+        let Folder { source, backing, is_provisioned } = source_of(volume)?;
 
         let group = fs_group(spec).filter(|_| backing == Backing::Local && !self.read_only);
-        let policy = spec.security_context.as_ref().and_then(|context| context.fs_group_change_policy.as_deref());
-        let only_on_root_mismatch = policy == Some("OnRootMismatch");
+        let only_on_root_mismatch = spares_fitting_root(spec);
         blocking(move || {
             if backing == Backing::Local && !Path::new(&source.path).is_dir() {
                 return Err(Error::Invalid(format!("the local volume's path {:?} is not a directory", source.path)));
+            }
+            if backing == Backing::LocalDevice
+                && !fs::metadata(&source.path).is_ok_and(|it| it.file_type().is_block_device())
+            {
+                return Err(Error::Invalid(format!("the local volume's path {:?} is not a block device", source.path)));
             }
             if is_provisioned {
                 provision(Path::new(&source.path))?;
             }
             let path = host_path::prepare(&source)?;
             group.map_or(Ok(()), |group| tree::hand_to_group(&path, group, only_on_root_mismatch))?;
-            Ok((path, backing))
+            Ok(Found::Ready(path, backing))
         })
         .await
     }
 
-    async fn fetch(&self, client: &Client, pod: &Pod) -> Result<Folder> {
+    async fn fetch(&self, client: &Client, pod: &Pod) -> Result<PersistentVolume> {
         let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
         let failed = |kind: &str, name: &str, error| Error::fetch(format!("{kind} {name:?}"), &error);
         let claim = claims.get(&self.name).await.map_err(|error| failed("persistentvolumeclaim", &self.name, error))?;
         let name = self.bound_volume(&claim, pod)?;
         let volume = Api::<PersistentVolume>::all(client.clone()).get(name).await;
-        source_of(volume.map_err(|error| failed("persistentvolume", name, error))?, &claim)
+        let volume = volume.map_err(|error| failed("persistentvolume", name, error))?;
+        check_binding(&volume, &claim).map(|()| volume)
     }
 
     fn bound_volume<'a>(&self, claim: &'a PersistentVolumeClaim, pod: &Pod) -> Result<&'a str> {
@@ -82,24 +92,32 @@ impl Claim {
     }
 }
 
-fn source_of(volume: PersistentVolume, claim: &PersistentVolumeClaim) -> Result<Folder> {
+/// Anyone may write a volume's name into a claim; only the volume's own reference shows that they are bound.
+fn check_binding(volume: &PersistentVolume, claim: &PersistentVolumeClaim) -> Result<()> {
+    let owner = volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref()?.uid.clone());
+    if owner.is_none() || owner != claim.uid() {
+        let (volume, claim) = (volume.name_any(), claim.name_any());
+        return Err(Error::Invalid(format!("persistentvolume {volume:?} is not bound to claim {claim:?}")));
+    }
+    Ok(())
+}
+
+fn source_of(volume: PersistentVolume) -> Result<Folder> {
     let is_provisioned = volume.annotations().get(PROVISIONED_BY).is_some_and(|name| name == LOCAL_PATH_PROVISIONER);
     let (name, spec) = (volume.name_any(), volume.spec.unwrap_or_default());
-    // Anyone may write a volume's name into a claim; only the volume's own reference shows that they are bound.
-    if spec.claim_ref.and_then(|reference| reference.uid).is_none_or(|uid| Some(uid) != claim.uid()) {
-        return Err(Error::Invalid(format!("persistentvolume {name:?} is not bound to claim {:?}", claim.name_any())));
-    }
-    if spec.volume_mode.as_deref() == Some("Block") {
+    let local_backing =
+        if spec.volume_mode.as_deref() == Some("Block") { Backing::LocalDevice } else { Backing::Local };
+    if local_backing == Backing::LocalDevice && spec.local.is_none() {
         return Err(Error::Unsupported(format!("the volumeMode Block of persistentvolume {name:?}")));
     }
     if spec.mount_options.is_some_and(|options| !options.is_empty()) {
         return Err(Error::Unsupported(format!("the field mountOptions of persistentvolume {name:?}")));
     }
     let (source, backing) = match (spec.local, spec.host_path) {
-        (Some(local), _) => (HostPathVolumeSource { path: local.path, type_: None }, Backing::Local),
+        (Some(local), _) => (HostPathVolumeSource { path: local.path, type_: None }, local_backing),
         (_, Some(host_path)) => (host_path, Backing::HostPath),
         _ => {
-            return Err(Error::Unsupported(format!("persistentvolume {name:?}, which is neither local nor hostPath,")));
+            return Err(Error::Unsupported(format!("persistentvolume {name:?}, which is not csi, local or hostPath,")));
         }
     };
     Ok(Folder { source, backing, is_provisioned })
@@ -129,11 +147,16 @@ mod tests {
         for (spec, expected) in [
             (json!({"claimRef": {"uid": "1"}, "local": {"path": "/d"}}), Some(Backing::Local)),
             (json!({"claimRef": {"uid": "1"}, "hostPath": {"path": "/d"}}), Some(Backing::HostPath)),
+            (
+                json!({"claimRef": {"uid": "1"}, "local": {"path": "/d"}, "volumeMode": "Block"}),
+                Some(Backing::LocalDevice),
+            ),
             (json!({"claimRef": {"uid": "2"}, "local": {"path": "/d"}}), None),
             (json!({"local": {"path": "/d"}}), None),
             (json!({"claimRef": {"uid": "1"}, "nfs": {}}), None),
         ] {
-            let found = source_of(from_json(json!({"spec": spec})), &claim);
+            let volume = from_json(json!({"spec": spec}));
+            let found = check_binding(&volume, &claim).and_then(|()| source_of(volume));
             assert_eq!(found.ok().map(|folder| folder.backing), expected, "{spec}");
         }
     }

@@ -8,6 +8,12 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("MountVolume.SetUp failed for volume {volume:?} : {cause}")]
     SetUp { volume: String, cause: Box<Error> },
+    #[error("UnmountVolume.TearDown failed for volume {volume:?} : {cause}")]
+    TearDown { volume: String, cause: Box<Error> },
+    #[error("CSI driver {driver}: {cause}")]
+    Driver { driver: String, cause: keelson_plugins::rpc::Failure },
+    #[error(transparent)]
+    Plugin(#[from] keelson_plugins::Error),
     #[error("failed to prepare subPath for volumeMount {volume:?} of container {container:?}: {cause}")]
     SubPath { volume: String, container: String, cause: Box<Error> },
     #[error("{kind} {name:?} not found")]
@@ -35,6 +41,10 @@ impl Error {
 
     pub(crate) fn in_volume(self, volume: &str) -> Self {
         Self::SetUp { volume: volume.into(), cause: Box::new(self) }
+    }
+
+    pub(crate) fn in_removal(self, volume: &str) -> Self {
+        Self::TearDown { volume: volume.into(), cause: Box::new(self) }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use k8s_openapi::api::core::v1::{
-    ConfigMapProjection, DownwardAPIProjection, EmptyDirVolumeSource, HostPathVolumeSource, PodSpec,
+    CSIVolumeSource, ConfigMapProjection, DownwardAPIProjection, EmptyDirVolumeSource, HostPathVolumeSource, PodSpec,
     ProjectedVolumeSource, SecretProjection, Volume, VolumeProjection,
 };
 
@@ -35,12 +35,36 @@ pub enum Backing {
     HostPath,
     /// A local PersistentVolume.
     Local,
+    /// A local PersistentVolume in block mode.
+    LocalDevice,
+    /// A folder that a CSI driver has published.
+    CsiFolder,
+    /// A block device that a CSI driver has published.
+    CsiDevice,
+}
+
+/// How full a volume is, as its driver tells.
+#[derive(Clone, Copy, Debug)]
+pub struct Fullness {
+    pub bytes: Gauge,
+    pub inodes: Gauge,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Gauge {
+    pub total: u64,
+    pub available: u64,
+    pub used: u64,
 }
 
 impl Backing {
     /// Whether it counts as the pod's ephemeral storage.
     pub fn is_ephemeral_storage(self) -> bool {
         matches!(self, Self::DiskScratch | Self::DiskFiles)
+    }
+
+    pub(crate) fn is_device(self) -> bool {
+        matches!(self, Self::LocalDevice | Self::CsiDevice)
     }
 
     pub(crate) fn is_projected(self) -> bool {
@@ -51,6 +75,7 @@ impl Backing {
 pub(crate) enum Kind<'a> {
     EmptyDir(&'a EmptyDirVolumeSource),
     HostPath(&'a HostPathVolumeSource),
+    Csi(&'a CSIVolumeSource),
     Claim {
         name: &'a str,
         read_only: bool,
@@ -76,6 +101,8 @@ impl<'a> Kind<'a> {
             projected
         } else if let Some(source) = &volume.host_path {
             Self::HostPath(source)
+        } else if let Some(source) = &volume.csi {
+            Self::Csi(source)
         } else if let Some(source) = &volume.persistent_volume_claim {
             Self::Claim { name: &source.claim_name, read_only: source.read_only == Some(true) }
         } else if volume.ephemeral.is_some() {
@@ -108,19 +135,18 @@ impl<'a> Kind<'a> {
 
 /// Names the first volume that this kubelet cannot provide.
 pub fn check_supported(spec: &PodSpec) -> Result<()> {
-    let mut containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
-    if let Some(container) = containers.find(|it| it.volume_devices.iter().flatten().next().is_some()) {
-        return Err(Error::Unsupported(format!("the field volumeDevices of container {:?}", container.name)));
-    }
     spec.volumes.iter().flatten().try_for_each(|volume| Kind::of(volume).map(drop))
 }
 
-/// The volumes that some container mounts. The others are never set up, so they cannot hold the pod back.
+/// The volumes that some container uses. The others are never set up, so they cannot hold the pod back.
 pub(crate) fn mounted(spec: &PodSpec) -> impl Iterator<Item = &Volume> {
     spec.volumes.iter().flatten().filter(|volume| {
-        let regular = spec.containers.iter().chain(spec.init_containers.iter().flatten()).map(|it| &it.volume_mounts);
-        let ephemeral = spec.ephemeral_containers.iter().flatten().map(|it| &it.volume_mounts);
-        regular.chain(ephemeral).flatten().flatten().any(|mount| mount.name == volume.name)
+        let regular = spec.containers.iter().chain(spec.init_containers.iter().flatten());
+        let ephemeral = spec.ephemeral_containers.iter().flatten().map(|it| (&it.volume_mounts, &it.volume_devices));
+        regular.map(|it| (&it.volume_mounts, &it.volume_devices)).chain(ephemeral).any(|(mounts, devices)| {
+            mounts.iter().flatten().any(|it| it.name == volume.name)
+                || devices.iter().flatten().any(|it| it.name == volume.name)
+        })
     })
 }
 
@@ -132,7 +158,6 @@ fn unsupported_field(volume: &Volume) -> Option<&'static str> {
         ("azureFile", volume.azure_file.is_some()),
         ("cephfs", volume.cephfs.is_some()),
         ("cinder", volume.cinder.is_some()),
-        ("csi", volume.csi.is_some()),
         ("fc", volume.fc.is_some()),
         ("flexVolume", volume.flex_volume.is_some()),
         ("flocker", volume.flocker.is_some()),

@@ -1,9 +1,9 @@
-//! Turns a container's `volumeMounts` into the runtime's mounts.
+//! Turns a container's `volumeMounts` and `volumeDevices` into the runtime's mounts and devices.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use k8s_openapi::api::core::v1::VolumeMount;
+use k8s_openapi::api::core::v1::{VolumeDevice, VolumeMount};
 use keelson_cri::v1;
 
 use crate::error::{At, Error, Result};
@@ -30,6 +30,10 @@ impl Planner<'_> {
         let volume = self.placed.iter().find(|volume| volume.name == wanted.name).ok_or_else(|| {
             Error::Invalid(format!("cannot find volume {:?} to mount into container {:?}", wanted.name, self.container))
         })?;
+        if volume.backing.is_device() {
+            let message = format!("volume {} has volumeMode Block, but is specified in volumeMounts", wanted.name);
+            return Err(Error::Invalid(message));
+        }
         let sub_path = self.sub_path(wanted).map_err(|cause| in_sub_path(&wanted.name, self.container, cause))?;
         let base = if volume.backing == Backing::MemoryFiles { &self.dirs.memory } else { &self.dirs.disk };
         let pins = base.join(SUB_PATHS).join(&volume.name).join(file_name("container", self.container)?);
@@ -67,6 +71,17 @@ impl Planner<'_> {
         }
         relative_path(&(self.expand)(expression))
     }
+}
+
+pub(crate) fn device(placed: &[Placed], wanted: &VolumeDevice) -> Result<v1::Device> {
+    let volume = placed.iter().find(|volume| volume.name == wanted.name && volume.backing.is_device());
+    let refusal = || format!("volume {} has volumeMode Filesystem, but is specified in volumeDevices", wanted.name);
+    let volume = volume.ok_or_else(|| Error::Invalid(refusal()))?;
+    Ok(v1::Device {
+        container_path: Path::new("/").join(&wanted.device_path).display().to_string(),
+        host_path: volume.path.display().to_string(),
+        permissions: if volume.read_only { "r" } else { "mrw" }.into(),
+    })
 }
 
 fn in_sub_path(volume: &str, container: &str, cause: Error) -> Error {

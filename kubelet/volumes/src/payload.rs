@@ -59,6 +59,11 @@ pub(crate) fn fs_group(spec: &PodSpec) -> Option<u32> {
     spec.security_context.as_ref()?.fs_group?.try_into().ok()
 }
 
+/// Whether a volume whose root already belongs to the pod's `fsGroup` is left as it is.
+pub(crate) fn spares_fitting_root(spec: &PodSpec) -> bool {
+    spec.security_context.as_ref().and_then(|it| it.fs_group_change_policy.as_deref()) == Some("OnRootMismatch")
+}
+
 /// The user that every container runs as, if they agree.
 fn sole_user(spec: &PodSpec) -> Option<u32> {
     let default = spec.security_context.as_ref().and_then(|context| context.run_as_user);

@@ -13,20 +13,21 @@ use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep_until};
 
-use crate::claim::Claim;
+use crate::claim::{Claim, Found};
 use crate::empty_dir::Medium;
 use crate::error::{Error, Result, blocking};
 use crate::kind::{self, Kind};
 use crate::layout::{Layout, PodDirs, VOLUMES, create_dirs, file_name};
 use crate::payload::{self, Fetched, Payload};
 use crate::token::{RETRY, Tokens};
-use crate::{Backing, Placed, PodSources, Sources, atomic, host_path, mounts};
+use crate::{Backing, Csi, Placed, PodSources, Sources, atomic, csi, host_path, mounts};
 
 /// What all pods share.
 pub(crate) struct Context {
     pub(crate) layout: Layout,
-    pub(crate) allocatable: Resources,
+    pub(crate) allocatable: Mutex<Arc<Resources>>,
     pub(crate) sources: Sources,
+    pub(crate) csi: Option<Arc<Csi>>,
 }
 
 /// Lets one piece of work at a time change a pod's folders.
@@ -100,6 +101,7 @@ impl PodVolumes {
         let is_same = || before.labels == now.labels && before.annotations == now.annotations && old.spec == pod.spec;
         if !Arc::ptr_eq(&old, pod) && !is_same() {
             self.stale.notify_one();
+            self.context.csi.iter().for_each(|csi| csi.nudge(now.uid.as_deref().unwrap_or_default()));
         }
     }
 
@@ -212,7 +214,7 @@ impl PodVolumes {
         };
         let claim = match Kind::of(volume)? {
             Kind::EmptyDir(source) => {
-                let medium = Medium::of(source, spec, &self.context.allocatable)?;
+                let medium = Medium::of(source, spec, &self.context.allocatable.lock())?;
                 let placed = placed(self.path("empty-dir", medium.backing(), name), medium.backing());
                 return Ok((placed, Work::Scratch(medium, payload::fs_group(spec))));
             }
@@ -226,13 +228,34 @@ impl PodVolumes {
                 let path = blocking(move || host_path::prepare(&source)).await?;
                 return Ok((placed(path, Backing::HostPath), Work::Nothing));
             }
+            Kind::Csi(source) => {
+                let (path, backing, read_only) =
+                    self.publish(pod, csi::Volume::inline(pod, name, source.clone())).await?;
+                return Ok((Placed { read_only, ..placed(path, backing) }, Work::Nothing));
+            }
             Kind::Claim { name, read_only } => Claim { name: name.into(), read_only, must_be_owned: false },
             Kind::Ephemeral => {
                 Claim { name: format!("{}-{name}", pod.name_any()), read_only: false, must_be_owned: true }
             }
         };
-        let (path, backing) = Box::pin(claim.prepare(self.context.sources.client.as_ref(), pod, spec)).await?;
-        Ok((Placed { read_only: claim.read_only, claim: Some(claim.name), ..placed(path, backing) }, Work::Nothing))
+        let (path, backing, read_only) =
+            match Box::pin(claim.prepare(self.context.sources.client.as_ref(), pod, spec)).await? {
+                Found::Ready(path, backing) => (path, backing, false),
+                Found::Csi(volume) => self.publish(pod, *volume).await?,
+            };
+        let read_only = read_only || claim.read_only;
+        Ok((Placed { read_only, claim: Some(claim.name), ..placed(path, backing) }, Work::Nothing))
+    }
+
+    /// Also returns whether the volume is read-only.
+    async fn publish(&self, pod: &Pod, volume: csi::Volume) -> Result<(PathBuf, Backing, bool)> {
+        let csi = self
+            .context
+            .csi
+            .as_ref()
+            .ok_or_else(|| Error::Invalid("CSI is not among the node's pluginInterfaces".into()))?;
+        let read_only = volume.read_only;
+        Box::pin(csi.set_up(pod, volume)).await.map(|(path, backing)| (path, backing, read_only))
     }
 
     fn path(&self, plugin: &str, backing: Backing, name: &str) -> PathBuf {
@@ -242,7 +265,7 @@ impl PodVolumes {
 
     async fn project(&self, pod: &Pod, spec: &PodSpec, volume: &ProjectedVolumeSource) -> Result<Payload> {
         let fetched = try_join_all(volume.sources.iter().flatten().map(|source| self.fetch(pod, source))).await?;
-        payload::project(pod, spec, volume, &fetched, &self.context.allocatable)
+        payload::project(pod, spec, volume, &fetched, &self.context.allocatable.lock())
     }
 
     async fn fetch(&self, pod: &Pod, source: &VolumeProjection) -> Result<Fetched> {
@@ -254,7 +277,7 @@ impl PodVolumes {
             fetched.secret = self.sources.secret(&projection.name).await?;
         }
         if let Some(projection) = &source.service_account_token {
-            fetched.token = Some(self.tokens.get(self.context.sources.client.as_ref(), pod, projection).await?);
+            fetched.token = Some(self.tokens.get(self.context.sources.client.as_ref(), pod, projection).await?.token);
         }
         Ok(fetched)
     }

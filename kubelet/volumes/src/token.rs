@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
+use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec, TokenRequestStatus};
 use k8s_openapi::api::core::v1::{Pod, ServiceAccount, ServiceAccountTokenProjection};
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
@@ -20,7 +20,7 @@ pub(crate) struct Tokens(Mutex<Vec<Token>>);
 
 struct Token {
     projection: ServiceAccountTokenProjection,
-    value: String,
+    value: TokenRequestStatus,
     renew_at: Instant,
 }
 
@@ -31,7 +31,7 @@ impl Tokens {
         client: Option<&Client>,
         pod: &Pod,
         projection: &ServiceAccountTokenProjection,
-    ) -> Result<String> {
+    ) -> Result<TokenRequestStatus> {
         let is_fresh = |token: &&Token| token.projection == *projection && Instant::now() < token.renew_at;
         if let Some(token) = self.0.lock().iter().find(is_fresh) {
             return Ok(token.value.clone());
@@ -61,7 +61,7 @@ async fn request(
     client: Option<&Client>,
     pod: &Pod,
     projection: &ServiceAccountTokenProjection,
-) -> Result<(String, Duration)> {
+) -> Result<(TokenRequestStatus, Duration)> {
     let account = pod.spec.as_ref().and_then(|spec| spec.service_account_name.as_deref()).unwrap_or("default");
     let what = || format!("a token for service account {account:?}");
     let client = client.ok_or_else(|| Error::standalone(what()))?;
@@ -84,7 +84,7 @@ async fn request(
     let answer = answer.map_err(|_| unanswered())?.map_err(|error| Error::fetch(what(), &error))?;
     // The granted lifetime rather than the expiry date, so that the node's wall clock plays no part.
     let granted = answer.spec.expiration_seconds.unwrap_or(wanted).min(wanted);
-    Ok((answer.status.ok_or_else(unanswered)?.token, time_of_use(granted, fastrand::f64())))
+    Ok((answer.status.ok_or_else(unanswered)?, time_of_use(granted, fastrand::f64())))
 }
 
 /// Four fifths of the lifetime and at most a day, less up to 10 s so that pods that start together drift apart.

@@ -5,7 +5,8 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{Container, Pod};
+use futures::stream::{self, BoxStream, StreamExt};
+use k8s_openapi::api::core::v1::{Container, NodeStatus, Pod};
 use keelson_conventions::Resources;
 use keelson_cri::v1;
 use parking_lot::Mutex;
@@ -13,7 +14,7 @@ use parking_lot::Mutex;
 use crate::error::{At, Result, blocking};
 use crate::layout::{Layout, SUB_PATHS, VOLUMES};
 use crate::pod::{Context, Disk, PodVolumes};
-use crate::{Placed, Sources, tree};
+use crate::{Csi, Fullness, Placed, Sources, mounts, tree};
 
 /// Sets up, refreshes and removes volumes. Every method may be cancelled, and repeated.
 #[derive(Clone)]
@@ -31,9 +32,19 @@ struct Slot {
 
 impl Volumes {
     /// `allocatable` stands in for the limits that a pod leaves unset.
-    pub fn new(root_dir: &Path, allocatable: Resources, sources: Sources) -> Self {
-        let context = Context { layout: Layout::new(root_dir), allocatable, sources };
+    pub fn new(root_dir: &Path, allocatable: Arc<Resources>, sources: Sources, csi: Option<Csi>) -> Self {
+        let context = Context {
+            layout: Layout::new(root_dir),
+            allocatable: Mutex::new(allocatable),
+            sources,
+            csi: csi.map(Arc::new),
+        };
         Self { context: Arc::new(context), pods: Arc::default() }
+    }
+
+    /// Applies to the volumes that are made or refreshed from now on.
+    pub fn set_allocatable(&self, allocatable: Arc<Resources>) {
+        *self.context.allocatable.lock() = allocatable;
     }
 
     /// The pod's folder, which exists after [`Self::set_up`].
@@ -47,12 +58,24 @@ impl Volumes {
         self.enter(pod)?.set_up().await
     }
 
-    /// Ends when a ConfigMap or Secret that a failed [`Self::set_up`] looked for has changed.
+    /// Ends when a ConfigMap or Secret that a failed [`Self::set_up`] looked for has changed, or a CSI driver has come.
     pub async fn changed(&self, uid: &str) {
-        match self.find(uid) {
-            Some(volumes) => volumes.sources.changed().await,
-            None => std::future::pending().await,
+        let Some(volumes) = self.find(uid) else { return std::future::pending().await };
+        let drivers = futures::future::OptionFuture::from(self.context.csi.as_ref().map(|csi| csi.drivers.changed()));
+        tokio::select! {
+            () = volumes.sources.changed() => {}
+            Some(()) = drivers => {}
         }
+    }
+
+    /// Adds the attached volumes that are in use to the node's status.
+    pub fn describe(&self, status: &mut NodeStatus) {
+        self.context.csi.iter().for_each(|csi| csi.describe(status));
+    }
+
+    /// Yields whenever [`Self::describe`] may have something new to say.
+    pub fn changes(&self) -> BoxStream<'static, ()> {
+        self.context.csi.as_ref().map_or_else(|| stream::pending().boxed(), |csi| csi.changes())
     }
 
     /// Passes a new version of the pod on to its downward API files.
@@ -77,6 +100,16 @@ impl Volumes {
         volumes.mounts(container, expand).await
     }
 
+    /// The block devices for a new run of `container`. They are ready after [`Self::mounts`].
+    pub fn devices(&self, uid: &str, container: &Container) -> Result<Vec<v1::Device>> {
+        container.volume_devices.iter().flatten().map(|wanted| mounts::device(&self.placed(uid), wanted)).collect()
+    }
+
+    /// Asks a CSI volume's driver how full it is.
+    pub async fn fullness(&self, uid: &str, volume: &Placed) -> Option<Fullness> {
+        Box::pin(self.context.csi.as_ref()?.fullness(uid, &volume.path)).await
+    }
+
     /// The pod's volumes that are ready.
     pub fn placed(&self, uid: &str) -> Vec<Placed> {
         self.find(uid).map(|volumes| volumes.placed()).unwrap_or_default()
@@ -85,13 +118,12 @@ impl Volumes {
     /// Removes the volumes of a pod that has finished, and leaves the rest of its folder.
     pub async fn release(&self, uid: &str) -> Result<()> {
         let dirs = self.context.layout.pod(uid)?;
-        self.remove(uid, vec![dirs.disk.join(SUB_PATHS), dirs.disk.join(VOLUMES), dirs.memory]).await
+        self.remove(uid, dirs.disk.join(VOLUMES)).await
     }
 
     /// Removes all that is left of a pod, also of one that an earlier kubelet ran.
     pub async fn tear_down(&self, uid: &str) -> Result<()> {
-        let dirs = self.context.layout.pod(uid)?;
-        self.remove(uid, vec![dirs.disk.join(SUB_PATHS), dirs.memory, dirs.disk]).await
+        self.remove(uid, self.context.layout.pod(uid)?.disk).await
     }
 
     /// The pods that have a folder.
@@ -128,7 +160,9 @@ impl Volumes {
         Ok(volumes.clone())
     }
 
-    async fn remove(&self, uid: &str, paths: Vec<PathBuf>) -> Result<()> {
+    /// A driver can take its volume back only when no subPath holds it, and needs what `last` holds until it has.
+    async fn remove(&self, uid: &str, last: PathBuf) -> Result<()> {
+        let dirs = self.context.layout.pod(uid)?;
         let disk = {
             let mut pods = self.pods.lock();
             let slot = pods.entry(uid.into()).or_default();
@@ -137,7 +171,12 @@ impl Volumes {
             }
             slot.disk.clone()
         };
-        disk.run(move || paths.iter().try_for_each(|path| tree::remove(path))).await?;
+        disk.run(move || [dirs.disk.join(SUB_PATHS), dirs.memory].iter().try_for_each(|path| tree::remove(path)))
+            .await?;
+        if let Some(csi) = &self.context.csi {
+            Box::pin(csi.tear_down(uid)).await?;
+        }
+        disk.run(move || tree::remove(&last)).await?;
         let mut pods = self.pods.lock();
         if pods.get(uid).is_some_and(|slot| slot.volumes.is_none()) {
             pods.remove(uid);
@@ -170,7 +209,7 @@ mod tests {
     }
 
     fn volumes(root: &Path, client: Option<kube::Client>) -> Volumes {
-        Volumes::new(root, Resources::default(), Sources::new(client))
+        Volumes::new(root, Arc::default(), Sources::new(client), None)
     }
 
     async fn host_paths(volumes: &Volumes, pod: &Arc<Pod>) -> Result<Vec<PathBuf>> {

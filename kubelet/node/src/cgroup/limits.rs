@@ -5,6 +5,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{Container, PodSpec, ResourceRequirements};
 use keelson_conventions::{QosClass, Quantity, Resources, is_sidecar, pod_limits, pod_requests};
 use keelson_cri::v1;
+use keelson_plugins::exclusive_cpus;
 
 use super::Hierarchy;
 use crate::Settings;
@@ -76,6 +77,7 @@ pub struct SandboxSize {
 pub(crate) struct Policy {
     /// `None` if CPU limits are not enforced.
     quota_period: Option<Duration>,
+    pins_cpus: bool,
     pod_pids: Option<u64>,
     node_memory: u64,
     /// Each size's resource name and kernel name.
@@ -97,6 +99,7 @@ impl Policy {
         let unified = unified.into_iter().filter(|(wanted, ..)| *wanted && hierarchy.is_v2());
         Self {
             quota_period: settings.cpu_cfs_quota.then_some(settings.cpu_cfs_quota_period.0),
+            pins_cpus: settings.pins_cpus,
             pod_pids: u64::try_from(settings.pod_pids_limit).ok().filter(|limit| *limit > 0),
             node_memory: capacity.amount("memory").value().unsigned_abs(),
             page_sizes: page_sizes.collect(),
@@ -107,16 +110,18 @@ impl Policy {
 
     pub(crate) fn pod(&self, spec: &PodSpec) -> Limits {
         let (requests, total) = (pod_requests(spec), pod_limits(spec));
+        let containers = || spec.containers.iter().chain(spec.init_containers.iter().flatten());
         // One container without a limit leaves the whole pod without one.
         let cap = |name| {
             let is_set = |resources: &Option<_>| !limits(resources.as_ref()).amount(name).is_zero();
-            let mut containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
-            let is_capped = is_set(&spec.resources) || containers.all(|container| is_set(&container.resources));
+            let is_capped = is_set(&spec.resources) || containers().all(|container| is_set(&container.resources));
             if is_capped { total.amount(name) } else { Quantity::ZERO }
         };
         Limits {
             milli_cpu: requests.amount("cpu").milli_value().unsigned_abs(),
-            quota: self.quota(cap("cpu")),
+            quota: self
+                .quota(cap("cpu"))
+                .filter(|_| !(self.pins_cpus && containers().any(|it| exclusive_cpus(spec, it) > 0))),
             memory: positive(cap("memory")),
             pids: self.pod_pids,
             huge_pages: self.huge_pages(&requests).collect(),

@@ -70,7 +70,10 @@ impl Job {
             seccomp: container::Seccomp { root_dir: &kubelet.root_dir, by_default: kubelet.config().seccomp_default },
             debug_target: debug_target.transpose()?,
         };
-        container::config(&self.spec, member, inputs).map_err(anyhow::Error::msg)
+        let mut config = container::config(&self.spec, member, inputs).map_err(anyhow::Error::msg)?;
+        config.devices = kubelet.volumes.devices(self.spec.uid(), member.container)?;
+        kubelet.plugins.equip(&self.spec.pod, member.container, &mut config).await?;
+        Ok(config)
     }
 
     async fn environment(&self, member: Member<'_>) -> anyhow::Result<Environment> {

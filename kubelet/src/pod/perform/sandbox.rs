@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::observe::{found, sandbox_of};
 use super::{Job, Result, because, blocking, gone, instant_of};
 use crate::pod::state::{Phase, Problem, Run, Sandbox};
-use crate::pod::step::Outcome;
+use crate::pod::step::{Outcome, UNMOUNT_FAILED};
 use crate::runtime_config::{dns, sandbox};
 
 /// A sandbox that takes longer than this is waiting for something other than the processor, and gives up its slot.
@@ -31,6 +31,9 @@ impl Job {
                 .ensure_pod_cgroup(self.spec.uid(), self.spec.spec())
                 .await
                 .map_err(because("FailedToCreatePodContainer"))?;
+        }
+        if self.state.runs().next().is_none() {
+            kubelet.assign_devices_and_cpus(&self.spec.pod).await?;
         }
         kubelet.volumes.set_up(&self.spec.pod).await.map_err(because("FailedMount"))?;
         Ok(Outcome::Done)
@@ -169,9 +172,10 @@ impl Job {
 
     pub(super) async fn release(&self) -> Result {
         let (kubelet, uid) = (self.kubelet(), self.spec.uid());
+        kubelet.plugins.release(uid).await;
         let (cgroup, volumes) = join(kubelet.node.remove_pod_cgroup(uid), kubelet.volumes.release(uid)).await;
         cgroup.map_err(because("FailedCleanup"))?;
-        volumes.map_err(because("FailedCleanup"))?;
+        volumes.map_err(because(UNMOUNT_FAILED))?;
         Ok(Outcome::Done)
     }
 
