@@ -1,7 +1,7 @@
 //! Service addresses and node ports.
 //!
-//! The stored Services are the only record of what is taken. This is an index over them, rebuilt at each start, so
-//! a crash can neither leak a value nor hand one out twice.
+//! The stored Services are the only record of what is taken. This is an index that follows them, so a crash can
+//! neither leak a value nor hand one out twice. Between servers, the store's fences decide who was first.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -21,7 +21,10 @@ use serde_json::Value;
 use crate::{
     json::Json,
     status::{Result, Status, violation},
+    store::{Compacted, Cursor, Fence, Revision, Store},
 };
+
+const SERVICES: &str = "services";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Claim {
@@ -33,7 +36,42 @@ pub(crate) struct Allocator {
     /// The primary family first.
     ranges: Vec<IpNet>,
     ports: RangeInclusive<u16>,
-    taken: Mutex<HashSet<Claim>>,
+    taken: Mutex<Taken>,
+}
+
+#[derive(Default)]
+struct Taken {
+    stored: HashSet<Claim>,
+    /// How far into the Services `stored` reaches.
+    cursor: Option<Cursor>,
+    /// By this server's writes in flight.
+    reserved: HashSet<Claim>,
+}
+
+impl Taken {
+    fn take(&mut self, claim: Claim, store: &Store) -> bool {
+        while self.replay().is_err() {
+            let snapshot = store.snapshot(SERVICES);
+            self.stored = snapshot.iter("").flat_map(|service| claims(&service.value())).collect();
+            self.cursor = Some(store.follow(SERVICES, snapshot.revision));
+        }
+        !self.stored.contains(&claim) && self.reserved.insert(claim)
+    }
+
+    fn replay(&mut self) -> Result<(), Compacted> {
+        let cursor = self.cursor.as_mut().ok_or(Compacted { oldest: 0 })?;
+        while let changes @ [_, ..] = cursor.poll()?.as_slice() {
+            for change in changes {
+                for claim in change.previous.iter().flat_map(|previous| claims(&previous.value())) {
+                    self.stored.remove(&claim);
+                }
+                if !change.deleted {
+                    self.stored.extend(claims(&change.object.value()));
+                }
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Allocator {
@@ -58,29 +96,23 @@ impl Allocator {
         self.ranges.first().map(|range| address(range, *usable(range).start()))
     }
 
-    pub(crate) fn restore(&self, service: &Value) {
-        self.taken.lock().extend(claims(service));
-    }
-
-    /// Frees what a deleted Service held.
-    pub(crate) fn release(&self, service: &Value) {
-        self.free(claims(service));
-    }
-
-    fn free(&self, claims: impl IntoIterator<Item = Claim>) {
-        let mut taken = self.taken.lock();
-        for claim in claims {
-            taken.remove(&claim);
-        }
-    }
-
     /// Takes the values that a Service asks for and fills in those that it leaves open.
-    pub(crate) fn reserve(&self, service: &mut Value, old: Option<&Value>) -> Result<Reservation<'_>> {
+    pub(crate) fn reserve<'a>(
+        &'a self,
+        store: &'a Store,
+        service: &mut Value,
+        old: Option<&Value>,
+    ) -> Result<Reservation<'a>> {
         let family = |range: &IpNet| if range.addr().is_ipv4() { Family::V4 } else { Family::V6 };
         let families: Vec<_> = self.ranges.iter().map(family).collect();
         service::settle_families(service, old, &families).map_err(|errors| invalid(service, errors))?;
-        let mut reservation =
-            Reservation { allocator: self, fresh: Vec::new(), spare: old.map(claims).unwrap_or_default() };
+        let mut reservation = Reservation {
+            allocator: self,
+            store,
+            since: store.revision(),
+            fresh: Vec::new(),
+            spare: old.map(claims).unwrap_or_default(),
+        };
         if service::needs_cluster_ips(service) {
             reservation.addresses(service)?;
         }
@@ -90,15 +122,16 @@ impl Allocator {
         if service::needs_health_check_port(service) {
             reservation.health_check_port(service)?;
         }
-        let kept = claims(service);
-        reservation.spare.retain(|claim| !kept.contains(claim));
         Ok(reservation)
     }
 }
 
-/// Values held for a write that may yet fail. Dropping it gives them back.
+/// Values held while a write is in flight. After that they are either stored or free again.
 pub(crate) struct Reservation<'a> {
     allocator: &'a Allocator,
+    store: &'a Store,
+    /// What it has taken was free at this revision, or later.
+    since: Revision,
     /// Taken for this write.
     fresh: Vec<Claim>,
     /// Held by the old version, and not so far by the new one.
@@ -106,14 +139,17 @@ pub(crate) struct Reservation<'a> {
 }
 
 impl Reservation<'_> {
-    /// The write is stored: keep what it took, and free what it let go of.
-    pub(crate) fn confirm(mut self) {
-        self.fresh.clear();
-        self.allocator.free(self.spare.drain());
+    /// What must still be free at the other servers when the write is stored.
+    pub(crate) fn fence(&self) -> Fence {
+        let numbered = |claim: &Claim| match *claim {
+            Claim::Address(address) => number(address) as u64,
+            Claim::Port(port) => port.into(),
+        };
+        Fence { since: self.since, claims: self.fresh.iter().map(numbered).collect() }
     }
 
     fn take(&mut self, claim: Claim) -> bool {
-        let free = self.allocator.taken.lock().insert(claim);
+        let free = self.allocator.taken.lock().take(claim, self.store);
         self.fresh.extend(free.then_some(claim));
         free
     }
@@ -234,7 +270,10 @@ impl Reservation<'_> {
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        self.allocator.free(self.fresh.drain(..));
+        let mut taken = self.allocator.taken.lock();
+        for claim in &self.fresh {
+            taken.reserved.remove(claim);
+        }
     }
 }
 
@@ -277,58 +316,64 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::store::{Key, Mutation, tests::Place};
 
-    fn allocator() -> Allocator {
-        Allocator::new(&["10.0.0.0/29".parse().unwrap(), "fd00::/112".parse().unwrap()], 30000..=30001).unwrap()
+    async fn allocator() -> (Allocator, Store, Place) {
+        let (ranges, place) = (["10.0.0.0/29".parse().unwrap(), "fd00::/112".parse().unwrap()], Place::file());
+        (Allocator::new(&ranges, 30000..=30001).unwrap(), place.open().await, place)
     }
 
-    fn create(allocator: &Allocator, spec: Value) -> Result<Value> {
-        let mut service = json!({"metadata": {"name": "s"}, "spec": spec});
+    async fn create(allocator: &Allocator, store: &Store, name: &str, spec: Value) -> Result<Value> {
+        let mut service = json!({"metadata": {"name": name}, "spec": spec});
         keelson_resources::find("", "services").unwrap().default(&mut service);
-        allocator.reserve(&mut service, None)?.confirm();
-        Ok(service)
+        let _reservation = allocator.reserve(store, &mut service, None)?;
+        Ok(store.write(SERVICES, Key::new("", name), Mutation::Create(service)).await.unwrap().value())
     }
 
-    #[test]
-    fn a_range_is_handed_out_once_and_reused_after_release() {
-        let allocator = allocator();
-        let services: Vec<_> = (0..6).map(|_| create(&allocator, json!({})).unwrap()).collect();
-        let addresses: HashSet<_> =
-            services.iter().map(|service| service["spec"]["clusterIP"].text().to_owned()).collect();
+    #[tokio::test]
+    async fn a_range_is_handed_out_once_and_reused_after_a_deletion() {
+        let (allocator, store, _place) = &allocator().await;
+        let names = ["a", "b", "c", "d", "e", "f"];
+        let services = futures::future::try_join_all(names.map(|name| create(allocator, store, name, json!({}))));
+        let address = |service: &Value| service["spec"]["clusterIP"].text().to_owned();
+        let addresses: HashSet<_> = services.await.unwrap().iter().map(address).collect();
         assert_eq!(addresses, (1..=6).map(|host| format!("10.0.0.{host}")).collect());
-        assert!(create(&allocator, json!({})).unwrap_err().to_string().contains("range is full"));
-        allocator.release(&services[3]);
-        assert_eq!(create(&allocator, json!({})).unwrap()["spec"]["clusterIP"], services[3]["spec"]["clusterIP"]);
+        assert!(create(allocator, store, "g", json!({})).await.unwrap_err().to_string().contains("range is full"));
+        let gone = store.get(SERVICES, "", "d").unwrap();
+        store.write(SERVICES, gone.key.clone(), Mutation::Delete(gone.revision, gone.value())).await.unwrap();
+        assert_eq!(address(&create(allocator, store, "g", json!({})).await.unwrap()), address(&gone.value()));
     }
 
-    #[test]
-    fn a_refused_service_keeps_nothing() {
-        let allocator = allocator();
+    #[tokio::test]
+    async fn a_refused_service_keeps_nothing() {
+        let (allocator, store, _place) = &allocator().await;
         let ports = json!([{"port": 1, "nodePort": 30000}, {"port": 2, "nodePort": 80}]);
-        let error = create(&allocator, json!({"type": "NodePort", "ports": ports})).unwrap_err();
+        let error = create(allocator, store, "s", json!({"type": "NodePort", "ports": ports})).await.unwrap_err();
         assert!(error.to_string().contains("spec.ports[1].nodePort: Invalid value: 80"), "{error}");
-        assert!(allocator.taken.lock().is_empty());
+        assert!(allocator.taken.lock().reserved.is_empty());
     }
 
-    #[test]
-    fn protocols_share_a_node_port_and_the_health_check_gets_its_own() {
+    #[tokio::test]
+    async fn protocols_share_a_node_port_and_the_health_check_gets_its_own() {
+        let (allocator, store, _place) = &allocator().await;
         let ports = json!([{"port": 53, "protocol": "TCP"}, {"port": 53, "protocol": "UDP"}]);
         let spec = json!({"type": "LoadBalancer", "externalTrafficPolicy": "Local", "ipFamilyPolicy": "RequireDualStack", "ports": ports});
-        let spec = &create(&allocator(), spec).unwrap()["spec"];
+        let spec = &create(allocator, store, "s", spec).await.unwrap()["spec"];
         assert_eq!(spec["ports"][0]["nodePort"], spec["ports"][1]["nodePort"]);
         assert_eq!(port(&spec["ports"][0]["nodePort"]).unwrap() + port(&spec["healthCheckNodePort"]).unwrap(), 60001);
         assert!(spec["clusterIPs"][1].text().starts_with("fd00::"));
     }
 
-    #[test]
-    fn an_update_frees_its_old_port_only_once_it_is_stored() {
-        let allocator = allocator();
-        let old = create(&allocator, json!({"type": "NodePort", "ports": [{"port": 1, "nodePort": 30000}]})).unwrap();
+    #[tokio::test]
+    async fn an_update_frees_its_old_port_only_once_it_is_stored() {
+        let (allocator, store, _place) = &allocator().await;
+        let first_port = || json!({"type": "NodePort", "ports": [{"port": 1, "nodePort": 30000}]});
+        let old = create(allocator, store, "s", first_port()).await.unwrap();
         let mut new = old.clone();
         new["spec"]["ports"][0]["nodePort"] = 30001.into();
-        drop(allocator.reserve(&mut new, Some(&old)).unwrap());
-        assert_eq!(*allocator.taken.lock(), claims(&old));
-        allocator.reserve(&mut new, Some(&old)).unwrap().confirm();
-        assert_eq!(*allocator.taken.lock(), claims(&new));
+        let _reservation = allocator.reserve(store, &mut new, Some(&old)).unwrap();
+        assert!(create(allocator, store, "t", first_port()).await.is_err());
+        store.write(SERVICES, Key::new("", "s"), Mutation::Update(store.revision(), new)).await.unwrap();
+        create(allocator, store, "t", first_port()).await.unwrap();
     }
 }

@@ -1,6 +1,6 @@
 //! The objects that every cluster has. They take the same pipeline as any other write.
 
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc};
 
 use futures::future::join_all;
 use http::StatusCode;
@@ -55,11 +55,22 @@ pub(crate) async fn maintain(server: &Arc<Server>) -> Result<()> {
         "spec": {"cidrs": server.allocator.ranges()},
     });
     ensure_all(server, namespaces.into_iter().chain(classes).chain([ranges]).collect(), |_, _| ()).await?;
-    ensure_all(server, own_service(server), restore_addresses).await
+    advertise(server).await
 }
 
-fn own_service(server: &Server) -> Vec<Value> {
-    let (address, port) = (server.address.ip(), server.address.port());
+/// Points the `kubernetes` Service at the servers that are present.
+pub(crate) async fn advertise(server: &Arc<Server>) -> Result<()> {
+    let present = server.store.attend(server.address).await.map_err(Status::internal)?;
+    ensure_all(server, own_service(server, present), restore_addresses).await
+}
+
+/// Every server comes to the same objects, so none undoes another's. They have one port and one family: the first's.
+fn own_service(server: &Server, mut present: Vec<SocketAddr>) -> Vec<Value> {
+    present.sort_by_key(|peer| (peer.ip().is_loopback(), peer.to_string()));
+    let first = present.first().unwrap_or(&server.address);
+    let (address, port) = (first.ip(), first.port());
+    let alike = |peer: &&SocketAddr| peer.port() == port && peer.is_ipv4() == address.is_ipv4();
+    let addresses = || present.iter().filter(alike).map(SocketAddr::ip).filter(|ip| !ip.is_loopback());
     let metadata = |labels: Value| json!({"namespace": "default", "name": "kubernetes", "labels": labels});
     let ports = json!([{"name": "https", "port": port, "protocol": "TCP"}]);
     let service = json!({
@@ -73,13 +84,13 @@ fn own_service(server: &Server) -> Vec<Value> {
     let endpoints = json!({
         "apiVersion": "v1", "kind": "Endpoints",
         "metadata": metadata(json!({"endpointslice.kubernetes.io/skip-mirror": "true"})),
-        "subsets": [{"addresses": [{"ip": address}], "ports": ports}],
+        "subsets": [{"addresses": addresses().map(|ip| json!({"ip": ip})).collect::<Value>(), "ports": ports}],
     });
     let slice = json!({
         "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice",
         "metadata": metadata(json!({"kubernetes.io/service-name": "kubernetes"})),
         "addressType": if address.is_ipv4() { "IPv4" } else { "IPv6" },
-        "endpoints": [{"addresses": [address], "conditions": {"ready": true}}],
+        "endpoints": addresses().map(|ip| json!({"addresses": [ip], "conditions": {"ready": true}})).collect::<Value>(),
         "ports": ports,
     });
     // No pod could reach a server that advertises loopback, and no endpoint may name it.
@@ -132,7 +143,11 @@ async fn ensure(server: &Arc<Server>, wanted: Value, repair: Repair) -> Result<(
             }
             call.replace(repaired).await
         }
-        Err(_) => call.create(wanted).await,
+        Err(_) => match call.create(wanted).await {
+            // Another server has made it meanwhile, and with it taken its address.
+            Err(_) if call.current().is_ok() => return Ok(()),
+            created => created,
+        },
     };
     match outcome {
         // Someone else is writing it, and the next round will look at the result.

@@ -1,13 +1,13 @@
 //! Work that no request asks for: expiring events and history, and seeing definitions through their life.
 
 use std::{
-    collections::VecDeque,
+    collections::{HashSet, VecDeque},
     convert::Infallible,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures::{StreamExt, stream};
+use futures::{StreamExt, future::join_all, stream};
 use jiff::Timestamp;
 use keelson_resources::definition;
 use serde_json::Value;
@@ -21,22 +21,60 @@ use crate::{
     rest::delete,
     server::Server,
     status::{Result, unless_raced},
-    store::{Mutation, Object, Revision, Store},
+    store::{Mutation, Object, Objects, Revision, Store},
 };
 
 const PERIOD: Duration = Duration::from_secs(30);
 /// How often a definition that is being deleted looks whether its objects' finalizers have let go.
 const CLEANUP_PERIOD: Duration = Duration::from_secs(1);
+/// How often each of several servers says that it is present, and looks which others are.
+const ROLL_CALL_PERIOD: Duration = Duration::from_secs(2);
 const CLEANUP_FINALIZER: &str = "customresourcecleanup.apiextensions.k8s.io";
 
 pub(crate) async fn run(server: &Arc<Server>, event_ttl: Duration) -> Infallible {
     tokio::select! {
         never = periodic(server, event_ttl) => never,
         never = definitions(server) => never,
+        never = Box::pin(roll_call(server)), if server.store.is_shared() => never,
     }
 }
 
-fn report(task: &str, outcome: Result<()>) {
+async fn roll_call(server: &Arc<Server>) -> Infallible {
+    loop {
+        sleep(ROLL_CALL_PERIOD).await;
+        if server.store.catch_up().await.is_ok() {
+            report("advertise the API servers", bootstrap::advertise(server).await);
+        }
+    }
+}
+
+/// Writes objects back as they are, which encrypts them with the first provider. Whoever came first has done the same.
+pub(crate) async fn encrypt_anew(store: &Store, stale: Objects) -> Result<()> {
+    // A custom object that is newer than its definition passes for current, so the definition is written last.
+    let collections: HashSet<_> = stale.iter().map(|(collection, _)| Arc::clone(collection)).collect();
+    let count = stale.len();
+    write_back(store, stale).await?;
+    let definitions = collections.iter().filter_map(|collection| store.get(DEFINITIONS, "", collection));
+    let definitions: Objects = definitions.map(|definition| (DEFINITIONS.into(), definition)).collect();
+    write_back(store, definitions).await?;
+    if count > 0 {
+        tracing::info!(objects = count, "rewrote objects with the first encryption provider");
+    }
+    Ok(())
+}
+
+async fn write_back(store: &Store, objects: Objects) -> Result<()> {
+    for batch in objects.chunks(64) {
+        let mut writes = Vec::new();
+        for (collection, object) in batch {
+            writes.push(store.write(collection, object.key.clone(), Mutation::Update(object.revision, object.value())));
+        }
+        join_all(writes).await.into_iter().try_for_each(|outcome| unless_raced(outcome).map(drop))?;
+    }
+    Ok(())
+}
+
+pub(crate) fn report(task: &str, outcome: Result<()>) {
     if let Err(status) = outcome {
         tracing::warn!(%status, "cannot {task}");
     }

@@ -10,6 +10,7 @@
 mod allocator;
 mod authn;
 mod authz;
+pub mod backup;
 mod bootstrap;
 mod catalog;
 mod connect;
@@ -50,7 +51,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 pub async fn serve(options: Options, listeners: Vec<TcpListener>) -> anyhow::Result<()> {
     let clients = options.client_ca_file.as_deref().map(http::tls::client_verifier).transpose()?;
     let tls = http::tls::server(&options.tls_cert_file, &options.tls_private_key_file, clients.as_ref())?;
-    let server = Arc::new(Server::open(&options, clients)?);
+    let server = Arc::new(Server::open(&options, clients).await?);
     bootstrap::install(&server).await.context("cannot create the built-in objects")?;
     tracing::info!(address = %server.address, revision = server.store.revision(), "serving");
     tokio::select! {

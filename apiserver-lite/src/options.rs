@@ -6,9 +6,8 @@ use ipnet::IpNet;
 
 #[derive(clap::Args, Debug)]
 pub struct Options {
-    /// Folder of the store
-    #[arg(long)]
-    pub(crate) data_dir: PathBuf,
+    #[command(flatten)]
+    pub(crate) store: crate::store::Options,
     /// Address to listen on; sockets inherited through LISTEN_FDS are served too
     #[arg(long, default_value = "0.0.0.0")]
     pub(crate) bind_address: IpAddr,
@@ -71,6 +70,6 @@ fn port_range(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
     range.filter(|range| !range.is_empty() && !range.contains(&0)).ok_or("expected FIRST-LAST, as in 30000-32767")
 }
 
-fn duration(text: &str) -> Result<Duration, jiff::Error> {
+pub(crate) fn duration(text: &str) -> Result<Duration, jiff::Error> {
     text.parse::<jiff::SignedDuration>()?.try_into()
 }

@@ -39,6 +39,10 @@ pub(crate) async fn answer(server: Arc<Server>, peer: Peer, request: Request) ->
 }
 
 async fn route(server: &Arc<Server>, peer: &Peer, mut request: Request, labels: &mut Labels) -> Result<Response> {
+    // First of all, as who may do what is in the store too. These few paths must answer without it.
+    if !matches!(request.uri().path(), "/livez" | "/livez/ping" | "/version" | "/metrics") {
+        server.store.catch_up().await.map_err(|cause| Status::unavailable(cause).retry_after(1))?;
+    }
     let user = identify(server, peer, request.headers_mut())?;
     let query = Query::parse(request.uri().query().unwrap_or_default());
     if let Some(response) = discovery::public(request.uri().path(), &query) {
@@ -72,7 +76,7 @@ async fn route(server: &Arc<Server>, peer: &Peer, mut request: Request, labels: 
     if verb.is_read() {
         return work.await;
     }
-    // A write is a task of its own, as a client that hangs up must not stop it between the store and the allocator.
+    // A write is a task of its own, as a client that hangs up must not free what it has reserved while it is in flight.
     let finished = timeout(limits::REQUEST_TIME, tokio::spawn(work)).await;
     finished
         .map_err(|_| Status::timeout("request did not complete within the allotted timeout"))?
@@ -132,6 +136,7 @@ async fn non_resource(server: &Server, user: &User, query: &Query, request: Requ
     let segments: Vec<_> = request.uri.path().split('/').filter(|segment| !segment.is_empty()).collect();
     match segments.as_slice() {
         ["metrics"] => server.metrics.render(&server.store),
+        ["keelson", "backup"] => crate::backup::serve(server, user).await,
         ["openapi", below @ ..] => openapi::serve(server, below, query, &request.headers).await,
         path => discovery::serve(server, path, &request.headers),
     }

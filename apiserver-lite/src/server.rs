@@ -14,10 +14,11 @@ use crate::{
     authz::Authorizer,
     catalog::Catalog,
     connect::Dialer,
+    housekeeping,
     metrics::Metrics,
     openapi::Documents,
     status::{Result, Status, unless_raced},
-    store::{Mutation, Object, Redb, Store},
+    store::{Mutation, Object, Store},
     usage::Meter,
 };
 
@@ -40,15 +41,13 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub(crate) fn open(options: &Options, clients: Option<Arc<dyn ClientCertVerifier>>) -> anyhow::Result<Self> {
+    pub(crate) async fn open(options: &Options, clients: Option<Arc<dyn ClientCertVerifier>>) -> anyhow::Result<Self> {
         let slots = |limit| Arc::new(Semaphore::new(if limit == 0 { Semaphore::MAX_PERMITS } else { limit }));
         let authenticator = Authenticator::new(options, clients)?;
         let dialer = Dialer::new(options)?;
         let allocator = Allocator::new(&options.service_cluster_ip_range, options.service_node_port_range.clone())?;
-        let store = Store::open(Redb::open(&options.data_dir)?)?;
-        for service in store.snapshot("services").iter("") {
-            allocator.restore(&service.value());
-        }
+        let (store, stale) = Store::open(&options.store).await?;
+        housekeeping::report("retire former encryption keys", housekeeping::encrypt_anew(&store, stale).await);
         Ok(Self {
             address: (options.advertise_address, options.secure_port).into(),
             catalog: Catalog::new(!options.metric_resolution.is_zero()),

@@ -101,5 +101,10 @@ pub(crate) fn for_tests() -> anyhow::Result<()> {
         unpack("docker-registry", &registry)
             .context("cannot fetch a registry to test pulls with; try `apt-get update`")?;
     }
+    // So would this one an etcd.
+    let etcd = shell::root().join("target/etcd-server");
+    if !etcd.exists() && shell::find("etcd").is_none() {
+        unpack("etcd-server", &etcd).context("cannot fetch an etcd to test with; try `apt-get update`")?;
+    }
     Ok(())
 }

@@ -42,7 +42,7 @@ pub(super) fn asked_revision(call: &Call) -> Result<Option<Revision>> {
     Ok(call.query.number("resourceVersion")?.filter(|revision| *revision != 0))
 }
 
-/// There is one server and its reads are never stale, so a revision that it has not reached is not worth waiting for.
+/// A server catches up with the others before it reads, so a revision that it has not reached is not worth waiting for.
 pub(super) fn check_reached(call: &Call, revision: Option<Revision>) -> Result<()> {
     let current = call.server.store.revision();
     match revision {

@@ -152,6 +152,7 @@ impl Watch {
                 changes = self.cursor.next() => self.forward(changes.map_err(End::Expired)?).await?,
                 _ = bookmarks.tick(), if self.bookmarks => self.catch_up().await?,
                 () = &mut over => return self.catch_up().await,
+                () = self.server.store.out_of_step() => return Ok(()),
                 () = self.client.closed() => return Err(End::Disconnected),
             }
         }

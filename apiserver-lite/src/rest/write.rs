@@ -48,6 +48,12 @@ impl Call {
             object.set(&["metadata", "name"], free.unwrap_or_else(|| generate_name(&prefix)));
         }
         let name = object.name().to_owned();
+        // A Service also loses the race when another server hands out the address or the port that it was given.
+        while self.kind.collection() == "services" && self.stored(&name).is_none() {
+            if let Some(written) = Box::pin(self.try_create(object.clone())).await? {
+                return Ok(written);
+            }
+        }
         self.try_create(object).await?.ok_or_else(|| {
             let being_deleted = self.stored(&name).is_some_and(|existing| existing.value().is_being_deleted());
             Status::already_exists(self.resource(), &name, being_deleted)
@@ -219,7 +225,7 @@ impl Call {
     /// Fills in what depends on other objects: a Service's addresses and ports, and a definition's accepted names.
     fn settle(&self, object: &mut Value, old: Option<&Value>, now: Timestamp) -> Result<Option<Reservation<'_>>> {
         match (self.kind.collection(), self.subresource) {
-            ("services", None) => return self.server.allocator.reserve(object, old).map(Some),
+            ("services", None) => return self.server.allocator.reserve(&self.server.store, object, old).map(Some),
             (DEFINITIONS, None) => definition::establish(object, &catalog::rivals(&self.server.store, object), now),
             _ => {}
         }
@@ -279,21 +285,17 @@ impl Call {
         mutation: Mutation,
         reservation: Option<Reservation<'_>>,
     ) -> Result<Option<Arc<Object>>> {
-        let written = self.store(Key::new(&self.namespace, name), mutation, self.dry_run).await?;
-        if let Some(reservation) = reservation.filter(|_| written.is_some() && !self.dry_run) {
-            reservation.confirm();
+        let key = Key::new(&self.namespace, name);
+        match reservation.as_ref().filter(|_| !self.dry_run).map(Reservation::fence) {
+            Some(fence) => unless_raced(self.server.store.write_behind(&fence, "services", key, mutation).await),
+            None => self.store(key, mutation, self.dry_run).await,
         }
-        Ok(written)
     }
 
     /// Takes an object out of the store, with `last` as the state that watchers see.
     pub(super) async fn remove(&self, current: &Object, last: Value, dry_run: bool) -> Result<Option<Arc<Object>>> {
         let mutation = Mutation::Delete(current.revision, self.to_stored(last).await?);
-        let removed = self.store(current.key.clone(), mutation, dry_run).await?;
-        if removed.is_some() && !dry_run && self.kind.collection() == "services" {
-            self.server.allocator.release(&current.value());
-        }
-        Ok(removed)
+        self.store(current.key.clone(), mutation, dry_run).await
     }
 
     pub(super) async fn store(&self, key: Key, mutation: Mutation, dry_run: bool) -> Result<Option<Arc<Object>>> {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, VecDeque},
+    mem,
     ops::Bound,
     sync::Arc,
     time::{Duration, Instant},
@@ -10,7 +11,7 @@ use std::{
 use imbl::OrdMap;
 use tokio::sync::watch;
 
-use super::{Key, Object, Revision};
+use super::{Contents, Key, Object, Revision};
 
 /// How long a change stays available to watches and to `continue` tokens.
 const HISTORY_AGE: Duration = Duration::from_secs(5 * 60);
@@ -112,12 +113,27 @@ pub(super) struct Cache {
 }
 
 impl Cache {
-    pub(super) fn new(revision: Revision, objects: impl IntoIterator<Item = (Arc<str>, Object)>) -> Self {
+    pub(super) fn new(revision: Revision, objects: impl IntoIterator<Item = (Arc<str>, Arc<Object>)>) -> Self {
         let mut cache = Self { revision, loaded: revision, collections: HashMap::new() };
         for (collection, object) in objects {
-            cache.collection(collection).objects.insert(object.key.clone(), Arc::new(object));
+            cache.collection(collection).objects.insert(object.key.clone(), object);
         }
         cache
+    }
+
+    /// Takes on another cache's contents, and wakes every watcher to learn that the history has a gap.
+    pub(super) fn replace(&mut self, fresh: Self) {
+        for (name, former) in mem::replace(self, fresh).collections {
+            former.changed.send_replace(());
+            self.collection(name).changed = former.changed;
+        }
+    }
+
+    pub(super) fn contents(&self) -> Contents {
+        let objects = self.collections.iter().flat_map(|(name, collection)| {
+            collection.objects.values().map(|object| (Arc::clone(name), Arc::clone(object)))
+        });
+        Contents { revision: self.revision, objects: objects.collect() }
     }
 
     fn collection(&mut self, name: Arc<str>) -> &mut Collection {

@@ -1,33 +1,42 @@
 //! A revisioned key-value store that knows nothing of Kubernetes kinds.
 //!
-//! Reads never leave memory ([`cache`]). A write is a compare-and-swap, which the [`writer`] makes durable in
-//! [`storage`] before any reader, watcher or caller can see it.
+//! Reads never leave memory ([`cache`]). A write is a compare-and-swap, which is durable before any reader, watcher or
+//! caller can see it: in one server's own file ([`writer`], [`storage`]), or in the [`etcd`] that several share. On
+//! its way to either it passes through [`encryption`].
 
 mod cache;
+mod encryption;
+mod etcd;
 mod object;
+mod options;
+mod overlay;
 mod storage;
+#[cfg(test)]
+pub(crate) mod tests;
 mod writer;
 
-use std::{
-    sync::{Arc, mpsc},
-    thread,
-    time::Instant,
-};
+use std::{convert::Infallible, future, net::SocketAddr, sync::Arc, time::Instant};
 
 use parking_lot::RwLock;
 use serde_json::Value;
-use tokio::sync::{oneshot, watch};
+use tokio::{sync::watch, task::JoinSet};
 
-use self::{
-    cache::Cache,
-    storage::Storage,
-    writer::{Write, Writer},
-};
+pub use self::options::Options;
+use self::{cache::Cache, etcd::Etcd, storage::Redb, writer::Queue};
 pub(crate) use self::{
     cache::{Change, Compacted, Snapshot},
+    encryption::{Encryption, is_sealed},
     object::{Key, Object, Revision, Selectable},
-    storage::Redb,
 };
+
+/// Objects of any collections, each with the name of its own.
+pub(crate) type Objects = Vec<(Arc<str>, Arc<Object>)>;
+
+/// All of a store at one revision.
+pub(crate) struct Contents {
+    pub(crate) revision: Revision,
+    pub(crate) objects: Objects,
+}
 
 /// A write, with the revision that the key must still have.
 pub(crate) enum Mutation {
@@ -35,6 +44,25 @@ pub(crate) enum Mutation {
     Update(Revision, Value),
     /// The value is the last state that watchers see.
     Delete(Revision, Value),
+}
+
+impl Mutation {
+    /// The revision expected, the value, and whether the object goes.
+    fn into_parts(self) -> (Option<Revision>, Value, bool) {
+        match self {
+            Self::Create(value) => (None, value, false),
+            Self::Update(revision, value) => (Some(revision), value, false),
+            Self::Delete(revision, value) => (Some(revision), value, true),
+        }
+    }
+}
+
+/// Values that only one object may have, which were free at a revision. A write behind a fence is a conflict if
+/// another server has claimed one of them since. Keeping its own writes apart is each server's business.
+#[derive(Default)]
+pub(crate) struct Fence {
+    pub(crate) since: Revision,
+    pub(crate) claims: Vec<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -45,22 +73,86 @@ pub(crate) enum WriteError {
     Storage(String),
 }
 
+/// It names no address, as it also goes to callers who have not said who they are.
+#[derive(Debug, thiserror::Error)]
+#[error("this API server is not in step with etcd; its log says why")]
+pub(crate) struct Unreachable;
+
 pub(crate) struct Store {
     cache: Arc<RwLock<Cache>>,
-    /// Unbounded, as the limit on requests in flight already bounds the writers.
-    writes: mpsc::Sender<Write>,
-    /// Declared after `writes`, whose end is what stops the thread.
-    _writer: JoinOnDrop,
+    encryption: Arc<Encryption>,
+    backend: Backend,
+}
+
+enum Backend {
+    Own(Queue),
+    Shared { etcd: Arc<Etcd>, _tasks: JoinSet<Infallible> },
+}
+
+/// Makes a store that holds `contents`, where no server is running.
+pub(crate) async fn restore(
+    options: &Options,
+    encryption: Arc<Encryption>,
+    contents: &Contents,
+    replace: bool,
+) -> anyhow::Result<()> {
+    match &options.data_dir {
+        Some(folder) => Ok(Redb::restore(folder, encryption, contents, replace)?),
+        None => Box::pin(etcd::restore(options, &encryption, contents, replace)).await,
+    }
 }
 
 impl Store {
-    pub(crate) fn open(mut storage: impl Storage) -> anyhow::Result<Self> {
-        let contents = storage.load()?;
+    /// Also returns the objects that stay encrypted in a former way until they are written again. A file has none, as
+    /// it is rewritten whole; in etcd that takes ordinary writes.
+    pub(crate) async fn open(options: &Options) -> anyhow::Result<(Self, Objects)> {
+        let encryption = options.encryption()?;
+        let Some(folder) = &options.data_dir else {
+            let (etcd, _tasks, stale) = Box::pin(Etcd::open(options, Arc::clone(&encryption))).await?;
+            let cache = Arc::clone(&etcd.cache);
+            return Ok((Self { cache, encryption, backend: Backend::Shared { etcd, _tasks } }, stale));
+        };
+        let (redb, contents) = Redb::open(folder, Arc::clone(&encryption))?;
         let cache = Arc::new(RwLock::new(Cache::new(contents.revision, contents.objects)));
-        let (writes, queue) = mpsc::channel();
-        let writer = Writer::new(Box::new(storage), Arc::clone(&cache));
-        let thread = thread::Builder::new().name("store".into()).spawn(move || writer.run(&queue))?;
-        Ok(Self { cache, writes, _writer: JoinOnDrop(Some(thread)) })
+        let backend = Backend::Own(Queue::start(Box::new(redb), Arc::clone(&cache))?);
+        Ok((Self { cache, encryption, backend }, Vec::new()))
+    }
+
+    fn etcd(&self) -> Option<&Etcd> {
+        match &self.backend {
+            Backend::Own(_) => None,
+            Backend::Shared { etcd, .. } => Some(etcd),
+        }
+    }
+
+    /// Returns once every write that any server has acknowledged is visible here.
+    pub(crate) async fn catch_up(&self) -> Result<(), Unreachable> {
+        let Some(etcd) = self.etcd() else { return Ok(()) };
+        Box::pin(etcd.catch_up()).await
+    }
+
+    /// Waits until this server no longer learns of the others' writes, so that its watchers had better go to them.
+    pub(crate) async fn out_of_step(&self) {
+        let Some(etcd) = self.etcd() else { return future::pending().await };
+        Box::pin(etcd.out_of_step()).await;
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        self.etcd().is_some()
+    }
+
+    /// Notes for a while that this server is present at `address`, and returns all that are.
+    pub(crate) async fn attend(&self, address: SocketAddr) -> anyhow::Result<Vec<SocketAddr>> {
+        let Some(etcd) = self.etcd() else { return Ok(vec![address]) };
+        Box::pin(etcd.attend(address)).await
+    }
+
+    pub(crate) fn encryption(&self) -> Arc<Encryption> {
+        Arc::clone(&self.encryption)
+    }
+
+    pub(crate) fn contents(&self) -> Contents {
+        self.cache.read().contents()
     }
 
     pub(crate) fn revision(&self) -> Revision {
@@ -93,10 +185,20 @@ impl Store {
         key: Key,
         mutation: Mutation,
     ) -> Result<Arc<Object>, WriteError> {
-        let stopped = || WriteError::Storage("the store has stopped".into());
-        let (reply, outcome) = oneshot::channel();
-        self.writes.send(Write { collection: collection.into(), key, mutation, reply }).map_err(|_| stopped())?;
-        outcome.await.map_err(|_| stopped())?
+        self.write_behind(&Fence::default(), collection, key, mutation).await
+    }
+
+    pub(crate) async fn write_behind(
+        &self,
+        fence: &Fence,
+        collection: &str,
+        key: Key,
+        mutation: Mutation,
+    ) -> Result<Arc<Object>, WriteError> {
+        match &self.backend {
+            Backend::Own(queue) => queue.write(collection, key, mutation).await,
+            Backend::Shared { etcd, .. } => Box::pin(etcd.write(collection, key, mutation, fence)).await,
+        }
     }
 
     /// Lets go of old history in collections that no write has done it for.
@@ -107,15 +209,6 @@ impl Store {
     /// How many objects each collection holds.
     pub(crate) fn counts(&self) -> Vec<(Arc<str>, usize)> {
         self.cache.read().counts()
-    }
-}
-
-/// Waits for the writer, so that storage is closed once the store is gone.
-struct JoinOnDrop(Option<thread::JoinHandle<()>>);
-
-impl Drop for JoinOnDrop {
-    fn drop(&mut self) {
-        let _ = self.0.take().map(thread::JoinHandle::join);
     }
 }
 
@@ -155,84 +248,5 @@ impl Cursor {
             // The sender lives in the cache, which this cursor keeps alive.
             let _ = self.changed.changed().await;
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::atomic::{AtomicBool, Ordering};
-
-    use serde_json::json;
-
-    use super::{
-        storage::{Contents, Record, StorageError},
-        *,
-    };
-
-    fn body() -> Value {
-        json!({"metadata": {}})
-    }
-
-    async fn create(store: &Store, name: &str) -> Result<Arc<Object>, WriteError> {
-        store.write("c", Key::new("ns", name), Mutation::Create(body())).await
-    }
-
-    /// Reports failure after writing, which is the worst that a failing disk can do.
-    struct Unreliable(Redb, Arc<AtomicBool>);
-
-    impl Storage for Unreliable {
-        fn load(&mut self) -> Result<Contents, StorageError> {
-            self.0.load()
-        }
-
-        fn commit(&mut self, revision: Revision, records: &[Record]) -> Result<(), StorageError> {
-            self.0.commit(revision, records)?;
-            if self.1.load(Ordering::SeqCst) {
-                return Err(StorageError::Failed { step: "write to", path: "disk".into(), cause: "it is full".into() });
-            }
-            Ok(())
-        }
-    }
-
-    #[tokio::test]
-    async fn revisions_never_go_back_across_a_restart() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(Redb::open(folder.path()).unwrap()).unwrap();
-        let kept = create(&store, "kept").await.unwrap();
-        let gone = create(&store, "gone").await.unwrap();
-        let last = store.write("c", gone.key.clone(), Mutation::Delete(gone.revision, body())).await.unwrap();
-        drop(store);
-
-        let store = Store::open(Redb::open(folder.path()).unwrap()).unwrap();
-        assert_eq!(store.get("c", "ns", "kept").unwrap().json, kept.json);
-        assert!(store.get("c", "ns", "gone").is_none());
-        assert_eq!(store.follow("c", kept.revision).poll().unwrap_err(), Compacted { oldest: last.revision });
-        assert_eq!(create(&store, "new").await.unwrap().revision, last.revision + 1);
-    }
-
-    #[tokio::test]
-    async fn of_racing_writers_exactly_one_wins() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(Redb::open(folder.path()).unwrap()).unwrap();
-        let mut cursor = store.follow("c", store.revision());
-        let outcomes = futures::future::join_all((0..20).map(|_| create(&store, "a"))).await;
-        assert_eq!(outcomes.iter().filter(|outcome| outcome.is_ok()).count(), 1);
-        assert_eq!(cursor.next().await.unwrap().len(), 1);
-    }
-
-    #[tokio::test]
-    async fn a_full_disk_refuses_writes_keeps_reads_and_leaves_no_trace() {
-        let (folder, full) = (tempfile::tempdir().unwrap(), Arc::new(AtomicBool::new(false)));
-        let store = Store::open(Unreliable(Redb::open(folder.path()).unwrap(), Arc::clone(&full))).unwrap();
-        create(&store, "before").await.unwrap();
-        full.store(true, Ordering::SeqCst);
-        assert_eq!(create(&store, "refused").await.unwrap_err().to_string(), "cannot write to disk: it is full");
-        assert_eq!(store.snapshot("c").iter("").count(), 1);
-        full.store(false, Ordering::SeqCst);
-        create(&store, "after").await.unwrap();
-        drop(store);
-
-        let snapshot = Store::open(Redb::open(folder.path()).unwrap()).unwrap().snapshot("c");
-        assert_eq!(snapshot.iter("").map(|object| object.key.name()).collect::<Vec<_>>(), ["after", "before"]);
     }
 }

@@ -74,7 +74,7 @@ pub(crate) struct Object {
 }
 
 impl Object {
-    pub(super) fn new(key: Key, revision: Revision, json: Bytes) -> Self {
+    pub(crate) fn new(key: Key, revision: Revision, json: Bytes) -> Self {
         Self { key, revision, json, selectable: OnceLock::new(), derived: OnceLock::new() }
     }
 

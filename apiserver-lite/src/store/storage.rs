@@ -1,7 +1,9 @@
-//! Where objects outlive the process.
+//! Where a single server's objects outlive the process.
 
 use std::{
-    fs,
+    error::Error,
+    fs::{self, File, TryLockError},
+    io,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -10,23 +12,32 @@ use std::{
 use bytes::Bytes;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 
-use super::{Key, Object, Revision};
+use super::{Contents, Encryption, Key, Object, Revision, overlay::Overlay};
 
-/// The layout of the tables below. Raise it with any change that an older release would misread.
-const FORMAT: u64 = 1;
+/// The layout of the tables below. Add a format for any change that an older release would misread.
+const PLAIN_FORMAT: u64 = 1;
+/// The same tables, in which objects may be encrypted.
+const ENCRYPTED_FORMAT: u64 = 2;
 /// `format`, and the last `revision` written.
 const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
 /// (collection, key) to (revision, JSON).
 const OBJECTS: TableDefinition<(&str, &str), (u64, &[u8])> = TableDefinition::new("objects");
 /// Reads are served from memory, so redb needs room only for the upper pages of its trees.
 const PAGE_CACHE_BYTES: usize = 1 << 20;
+const FILE: &str = "store.redb";
+
+type Cause = Box<dyn Error + Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum StorageError {
     #[error("cannot {step} {}: {cause}", path.display())]
-    Failed { step: &'static str, path: PathBuf, cause: Box<dyn std::error::Error + Send + Sync> },
-    #[error("{} is in store format {found}, and this release reads only format {FORMAT}", path.display())]
+    Failed { step: &'static str, path: PathBuf, cause: Cause },
+    #[error("{} is in store format {found}, and this release reads formats up to {ENCRYPTED_FORMAT}", path.display())]
     UnknownFormat { path: PathBuf, found: u64 },
+    #[error("{} is in use by a running API server", .0.display())]
+    InUse(PathBuf),
+    #[error("{} exists already; --replace discards what it holds", .0.display())]
+    Exists(PathBuf),
 }
 
 /// What one key holds after a commit.
@@ -36,71 +47,138 @@ pub(crate) struct Record {
     pub(crate) object: Option<Arc<Object>>,
 }
 
-/// Everything that was committed.
-pub(crate) struct Contents {
-    pub(crate) revision: Revision,
-    pub(crate) objects: Vec<(Arc<str>, Object)>,
-}
-
 pub(crate) trait Storage: Send + 'static {
-    fn load(&mut self) -> Result<Contents, StorageError>;
-
     /// Writes all the records, in order, or none, and returns once they would survive a loss of power. After an
     /// error either may have happened.
     fn commit(&mut self, revision: Revision, records: &[Record]) -> Result<(), StorageError>;
 }
 
 /// Storage in one redb file.
-pub(crate) struct Redb {
+pub(super) struct Redb {
     path: PathBuf,
     /// Absent after a failed commit: redb refuses all work after an I/O error until it is opened again.
     database: Option<Database>,
+    encryption: Arc<Encryption>,
+    /// Locked, since redb's own lock lapses whenever the file is closed or replaced.
+    folder: File,
 }
 
 impl Redb {
-    pub(crate) fn open(folder: &Path) -> Result<Self, StorageError> {
-        let path = folder.join("store.redb");
-        let sync_folder = || fs::File::open(folder)?.sync_all();
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(failed("create", folder))?;
-        let database = open(&path).map_err(failed("open", &path))?;
-        match format(&database).map_err(failed("read", &path))? {
-            Some(FORMAT) => {}
-            Some(found) => return Err(StorageError::UnknownFormat { path, found }),
-            None => {
-                commit(&database, 1, &[]).map_err(failed("initialize", &path))?;
-                sync_folder().map_err(failed("sync", folder))?;
+    /// Writes nothing until all of the store has been read.
+    pub(super) fn open(folder: &Path, encryption: Arc<Encryption>) -> Result<(Self, Contents), StorageError> {
+        let mut redb = Self::lock(folder, encryption)?;
+        let Some((contents, stale)) = redb.inspect()? else {
+            let empty = Contents { revision: 1, objects: Vec::new() };
+            redb.claim()?;
+            redb.commit(empty.revision, &[])?;
+            redb.folder.sync_all().map_err(failed("sync", folder))?;
+            return Ok((redb, empty));
+        };
+        redb.claim()?;
+        if stale > 0 {
+            match redb.rewrite(&contents) {
+                Ok(()) => tracing::info!(objects = stale, "rewrote objects with the first encryption provider"),
+                Err(error) => {
+                    tracing::error!(%error, objects = stale, "objects still need their former encryption keys")
+                }
             }
         }
-        Ok(Self { path, database: Some(database) })
+        Ok((redb, contents))
     }
 
-    fn with<T>(&mut self, work: impl FnOnce(&Database) -> Result<T, redb::Error>) -> Result<T, redb::Error> {
-        let database = self.database.take().map_or_else(|| open(&self.path), Ok)?;
-        let done = work(&database)?;
-        self.database = Some(database);
-        Ok(done)
+    pub(super) fn restore(
+        folder: &Path,
+        encryption: Arc<Encryption>,
+        contents: &Contents,
+        replace: bool,
+    ) -> Result<(), StorageError> {
+        let mut redb = Self::lock(folder, encryption)?;
+        if redb.path.exists() {
+            if !replace {
+                return Err(StorageError::Exists(redb.path));
+            }
+            redb.claim()?;
+        }
+        redb.rewrite(contents)
+    }
+
+    fn lock(path: &Path, encryption: Arc<Encryption>) -> Result<Self, StorageError> {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed("create", path))?;
+        let folder = File::open(path).map_err(failed("open", path))?;
+        match folder.try_lock() {
+            Ok(()) => Ok(Self { path: path.join(FILE), database: None, encryption, folder }),
+            Err(TryLockError::WouldBlock) => Err(StorageError::InUse(path.join(FILE))),
+            Err(TryLockError::Error(error)) => Err(failed("lock", path)(error)),
+        }
+    }
+
+    /// All that was committed, if anything was, and how many objects are not encrypted as they would be now.
+    fn inspect(&self) -> Result<Option<(Contents, usize)>, StorageError> {
+        let path = &self.path;
+        let overlay = match File::open(path).and_then(Overlay::new) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            overlay => overlay.map_err(failed("open", path))?,
+        };
+        let database = builder().create_with_backend(overlay).map_err(failed("open", path))?;
+        match format(&database).map_err(failed("read", path))? {
+            None => Ok(None),
+            Some(PLAIN_FORMAT | ENCRYPTED_FORMAT) => {
+                load(&database, &self.encryption).map(Some).map_err(failed("read", path))
+            }
+            Some(found) => Err(StorageError::UnknownFormat { path: path.clone(), found }),
+        }
+    }
+
+    /// Opens the file for writing. On a full disk that can wait for the first commit, and reads are served meanwhile.
+    fn claim(&mut self) -> Result<(), StorageError> {
+        match builder().create(&self.path) {
+            Ok(database) => self.database = Some(database),
+            Err(redb::DatabaseError::DatabaseAlreadyOpen) => return Err(StorageError::InUse(self.path.clone())),
+            Err(error) => tracing::warn!(%error, "cannot open {} for writing", self.path.display()),
+        }
+        Ok(())
+    }
+
+    /// Puts a new file in the old one's place, in one step. None of the old bytes stay behind in free pages.
+    fn rewrite(&mut self, contents: &Contents) -> Result<(), StorageError> {
+        let draft = self.path.with_extension("redb.new");
+        let record = |(collection, object): &(Arc<str>, Arc<Object>)| Record {
+            collection: Arc::clone(collection),
+            key: object.key.clone(),
+            object: Some(Arc::clone(object)),
+        };
+        let records: Vec<_> = contents.objects.iter().map(record).collect();
+        let mut write = || -> Result<(), Cause> {
+            File::create(&draft)?;
+            commit(&builder().create(&draft)?, &self.encryption, contents.revision, &records)?;
+            fs::rename(&draft, &self.path)?;
+            self.database = None;
+            Ok(self.folder.sync_all()?)
+        };
+        write().inspect_err(|_| drop(fs::remove_file(&draft))).map_err(failed("write", &draft))
     }
 }
 
 impl Storage for Redb {
-    fn load(&mut self) -> Result<Contents, StorageError> {
-        self.with(load).map_err(failed("read", &self.path))
-    }
-
     fn commit(&mut self, revision: Revision, records: &[Record]) -> Result<(), StorageError> {
-        self.with(|database| commit(database, revision, records)).map_err(failed("write to", &self.path))
+        let mut write = || -> Result<(), Cause> {
+            let database = self.database.take().map_or_else(|| builder().open(&self.path), Ok)?;
+            commit(&database, &self.encryption, revision, records)?;
+            self.database = Some(database);
+            Ok(())
+        };
+        write().map_err(failed("write to", &self.path))
     }
 }
 
-fn failed<E>(step: &'static str, path: &Path) -> impl FnOnce(E) -> StorageError
-where
-    E: std::error::Error + Send + Sync + 'static,
-{
-    move |cause| StorageError::Failed { step, path: path.to_owned(), cause: Box::new(cause) }
+fn failed<E: Into<Cause>>(step: &'static str, path: &Path) -> impl FnOnce(E) -> StorageError {
+    move |cause| StorageError::Failed { step, path: path.to_owned(), cause: cause.into() }
 }
 
-fn open(path: &Path) -> Result<Database, redb::Error> {
-    Ok(Database::builder().set_cache_size(PAGE_CACHE_BYTES).create(path)?)
+fn builder() -> redb::Builder {
+    let mut builder = Database::builder();
+    builder.set_cache_size(PAGE_CACHE_BYTES);
+    builder
 }
 
 fn format(database: &Database) -> Result<Option<u64>, redb::Error> {
@@ -111,30 +189,35 @@ fn format(database: &Database) -> Result<Option<u64>, redb::Error> {
     }
 }
 
-fn load(database: &Database) -> Result<Contents, redb::Error> {
+fn load(database: &Database, encryption: &Encryption) -> Result<(Contents, usize), Cause> {
     let transaction = database.begin_read()?;
     let revision = transaction.open_table(META)?.get("revision")?.map_or(1, |revision| revision.value());
-    let mut objects = Vec::new();
+    let (mut objects, mut stale) = (Vec::new(), 0);
     for entry in transaction.open_table(OBJECTS)?.iter()? {
         let (key, value) = entry?;
-        let ((collection, key), (revision, json)) = (key.value(), value.value());
-        objects.push((collection.into(), Object::new(Key::from_encoded(key), revision, Bytes::copy_from_slice(json))));
+        let ((collection, key), (revision, stored)) = (key.value(), value.value());
+        let key = Key::from_encoded(key);
+        let opened = encryption.open(collection, &key, stored)?;
+        stale += usize::from(opened.stale);
+        objects.push((collection.into(), Arc::new(Object::new(key, revision, Bytes::copy_from_slice(&opened.json)))));
     }
-    Ok(Contents { revision, objects })
+    Ok((Contents { revision, objects }, stale))
 }
 
-fn commit(database: &Database, revision: Revision, records: &[Record]) -> Result<(), redb::Error> {
+fn commit(database: &Database, encryption: &Encryption, revision: Revision, records: &[Record]) -> Result<(), Cause> {
     let transaction = database.begin_write()?;
     {
         let mut meta = transaction.open_table(META)?;
-        meta.insert("format", FORMAT)?;
+        meta.insert("format", if encryption.has_keys() { ENCRYPTED_FORMAT } else { PLAIN_FORMAT })?;
         meta.insert("revision", revision)?;
         let mut objects = transaction.open_table(OBJECTS)?;
-        for record in records {
-            let key = (&*record.collection, record.key.as_str());
-            match &record.object {
-                Some(object) => objects.insert(key, (object.revision, &*object.json))?,
-                None => objects.remove(key)?,
+        for Record { collection, key, object } in records {
+            let slot = (&**collection, key.as_str());
+            match object {
+                Some(object) => {
+                    objects.insert(slot, (object.revision, &*encryption.seal(collection, key, &object.json)?))?
+                }
+                None => objects.remove(slot)?,
             };
         }
     }
@@ -143,17 +226,60 @@ fn commit(database: &Database, revision: Revision, records: &[Record]) -> Result
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use super::*;
 
     #[test]
-    fn a_store_from_a_later_release_is_refused_by_its_format() {
-        let folder = tempfile::tempdir().unwrap();
-        let database = Redb::open(folder.path()).unwrap().database.unwrap();
+    fn a_store_from_a_later_release_is_refused_by_its_format_and_left_untouched() {
+        let (folder, copy) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let database = Redb::open(folder.path(), Arc::default()).unwrap().0.database.unwrap();
         let transaction = database.begin_write().unwrap();
         transaction.open_table(META).unwrap().insert("format", 7).unwrap();
         transaction.commit().unwrap();
-        drop(database);
-        let error = Redb::open(folder.path()).err().unwrap().to_string();
+        // Copied while it is open, it needs repair as after a crash.
+        let before = fs::read(folder.path().join(FILE)).unwrap();
+        fs::write(copy.path().join(FILE), &before).unwrap();
+        let error = Redb::open(copy.path(), Arc::default()).err().unwrap().to_string();
         assert!(error.contains("store.redb is in store format 7"), "{error}");
+        assert!(fs::read(copy.path().join(FILE)).unwrap() == before);
+    }
+
+    /// The fixture is the file of a release 0.1.0 that was killed, and the counts are what its `/metrics` said.
+    #[test]
+    fn the_first_format_opens_whole_and_stays_the_first() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut fixture = flate2::read::GzDecoder::new(&include_bytes!("../../tests/fixtures/store-1.redb.gz")[..]);
+        io::copy(&mut fixture, &mut File::create(folder.path().join(FILE)).unwrap()).unwrap();
+        let (mut redb, contents) = Redb::open(folder.path(), Arc::default()).unwrap();
+        let mut counts = BTreeMap::new();
+        for (collection, object) in &contents.objects {
+            *counts.entry(&**collection).or_insert(0) += 1;
+            let metadata = &object.value()["metadata"];
+            assert_eq!(metadata["name"], object.key.name());
+            assert_eq!(metadata["resourceVersion"], object.revision.to_string());
+        }
+        let expected = [
+            ("boats.example.com", 1),
+            ("clusterrolebindings.rbac.authorization.k8s.io", 13),
+            ("clusterroles.rbac.authorization.k8s.io", 23),
+            ("customresourcedefinitions.apiextensions.k8s.io", 1),
+            ("deployments.apps", 1),
+            ("endpoints", 1),
+            ("endpointslices.discovery.k8s.io", 1),
+            ("namespaces", 4),
+            ("priorityclasses.scheduling.k8s.io", 2),
+            ("roles.rbac.authorization.k8s.io", 1),
+            ("secrets", 1),
+            ("servicecidrs.networking.k8s.io", 1),
+            ("services", 2),
+        ];
+        assert_eq!(counts, BTreeMap::from(expected));
+        let named = |name| contents.objects.iter().find(|(_, object)| object.key.name() == name).unwrap().1.value();
+        assert_eq!(named("password")["data"]["word"], "c2VzYW1l");
+        assert_eq!(named("skiff")["motto"], "på väg");
+        assert!(contents.objects.iter().all(|(_, object)| object.revision < contents.revision), "a deletion came last");
+        redb.commit(contents.revision, &[]).unwrap();
+        assert_eq!(format(&redb.database.unwrap()).unwrap(), Some(PLAIN_FORMAT));
     }
 }

@@ -2,8 +2,9 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    iter,
+    io, iter,
     sync::{Arc, mpsc},
+    thread,
     time::Instant,
 };
 
@@ -22,14 +23,52 @@ const MAX_BATCH: usize = 256;
 type Reply = oneshot::Sender<Result<Arc<Object>, WriteError>>;
 type Slot = (Arc<str>, Key);
 
-pub(super) struct Write {
-    pub(super) collection: Arc<str>,
-    pub(super) key: Key,
-    pub(super) mutation: Mutation,
-    pub(super) reply: Reply,
+struct Write {
+    collection: Arc<str>,
+    key: Key,
+    mutation: Mutation,
+    reply: Reply,
 }
 
-pub(super) struct Writer {
+/// The way to the thread, which ends with it.
+pub(super) struct Queue {
+    /// Unbounded, as the limit on requests in flight already bounds the writers.
+    writes: mpsc::Sender<Write>,
+    /// Declared after `writes`, whose end is what stops the thread.
+    _writer: JoinOnDrop,
+}
+
+impl Queue {
+    pub(super) fn start(storage: Box<dyn Storage>, cache: Arc<RwLock<Cache>>) -> io::Result<Self> {
+        let (writes, queue) = mpsc::channel();
+        let writer = Writer::new(storage, cache);
+        let thread = thread::Builder::new().name("store".into()).spawn(move || writer.run(&queue))?;
+        Ok(Self { writes, _writer: JoinOnDrop(Some(thread)) })
+    }
+
+    pub(super) async fn write(
+        &self,
+        collection: &str,
+        key: Key,
+        mutation: Mutation,
+    ) -> Result<Arc<Object>, WriteError> {
+        let stopped = || WriteError::Storage("the store has stopped".into());
+        let (reply, outcome) = oneshot::channel();
+        self.writes.send(Write { collection: collection.into(), key, mutation, reply }).map_err(|_| stopped())?;
+        outcome.await.map_err(|_| stopped())?
+    }
+}
+
+/// Waits for the writer, so that storage is closed once the store is gone.
+struct JoinOnDrop(Option<thread::JoinHandle<()>>);
+
+impl Drop for JoinOnDrop {
+    fn drop(&mut self) {
+        let _ = self.0.take().map(thread::JoinHandle::join);
+    }
+}
+
+struct Writer {
     storage: Box<dyn Storage>,
     cache: Arc<RwLock<Cache>>,
     revision: Revision,
@@ -38,12 +77,12 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub(super) fn new(storage: Box<dyn Storage>, cache: Arc<RwLock<Cache>>) -> Self {
+    fn new(storage: Box<dyn Storage>, cache: Arc<RwLock<Cache>>) -> Self {
         let revision = cache.read().revision();
         Self { storage, cache, revision, in_doubt: HashSet::new() }
     }
 
-    pub(super) fn run(mut self, writes: &mpsc::Receiver<Write>) {
+    fn run(mut self, writes: &mpsc::Receiver<Write>) {
         while let Ok(first) = writes.recv() {
             self.commit(iter::once(first).chain(writes.try_iter()).take(MAX_BATCH));
         }
@@ -75,11 +114,7 @@ impl Writer {
     }
 
     fn order(&mut self, key: Key, mutation: Mutation, previous: Option<Arc<Object>>) -> Result<Change, WriteError> {
-        let (expected, value, deleted) = match mutation {
-            Mutation::Create(value) => (None, value, false),
-            Mutation::Update(revision, value) => (Some(revision), value, false),
-            Mutation::Delete(revision, value) => (Some(revision), value, true),
-        };
+        let (expected, value, deleted) = mutation.into_parts();
         if previous.as_ref().map(|previous| previous.revision) != expected {
             return Err(WriteError::Conflict);
         }
@@ -113,5 +148,42 @@ impl Writer {
         for signal in signals {
             signal.send_replace(());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    use serde_json::json;
+
+    use super::*;
+    use crate::store::storage::{Redb, StorageError};
+
+    /// Reports failure after writing, which is the worst that a failing disk can do.
+    struct Unreliable(Redb, Arc<AtomicBool>);
+
+    impl Storage for Unreliable {
+        fn commit(&mut self, revision: Revision, records: &[Record]) -> Result<(), StorageError> {
+            self.0.commit(revision, records)?;
+            if self.1.load(Ordering::SeqCst) {
+                return Err(StorageError::Failed { step: "write to", path: "disk".into(), cause: "it failed".into() });
+            }
+            Ok(())
+        }
+    }
+
+    #[tokio::test]
+    async fn a_refused_write_that_reached_the_disk_leaves_no_trace() {
+        let (folder, failing) = (tempfile::tempdir().unwrap(), Arc::new(AtomicBool::new(true)));
+        let open = || Redb::open(folder.path(), Arc::default()).unwrap();
+        let cache = Arc::new(RwLock::new(Cache::new(1, [])));
+        let queue = Queue::start(Box::new(Unreliable(open().0, Arc::clone(&failing))), cache).unwrap();
+        let create = |name| queue.write("c", Key::new("ns", name), Mutation::Create(json!({})));
+        assert_eq!(create("refused").await.unwrap_err().to_string(), "cannot write to disk: it failed");
+        failing.store(false, Ordering::SeqCst);
+        create("after").await.unwrap();
+        drop(queue);
+        assert_eq!(open().1.objects.iter().map(|(_, object)| object.key.name()).collect::<Vec<_>>(), ["after"]);
     }
 }

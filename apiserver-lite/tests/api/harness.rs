@@ -33,6 +33,7 @@ pub(crate) const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 pub(crate) const PODS: &str = "/api/v1/namespaces/default/pods";
 
 #[derive(Parser)]
+#[command(args_override_self = true)]
 struct Arguments {
     #[command(flatten)]
     options: keelson_apiserver::Options,
@@ -88,7 +89,9 @@ impl Cluster {
         let (folder, authority) = (tempfile::tempdir().unwrap(), Authority::new());
         let (certificate, key) = authority.issue("apiserver", "servers");
         let mut words = vec!["apiserver".to_owned(), "--advertise-address=192.0.2.1".to_owned()];
-        words.push(format!("--data-dir={}", folder.path().join("data").display()));
+        if !flags.iter().any(|flag| flag.starts_with("--etcd-servers")) {
+            words.push(format!("--data-dir={}", folder.path().join("data").display()));
+        }
         for (flag, content) in [
             ("tls-cert-file", certificate.pem()),
             ("tls-private-key-file", key.serialize_pem()),

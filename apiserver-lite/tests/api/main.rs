@@ -3,9 +3,11 @@
 
 mod conversion;
 mod custom;
+mod etcd;
 mod harness;
 mod objects;
 mod peer;
 mod security;
+mod servers;
 mod streams;
 mod webhooks;
