@@ -67,7 +67,7 @@ fn build(config: Config) -> kube::Result<Client> {
     let connections = legacy::Builder::new(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
         .pool_idle_timeout(IDLE_TIMEOUT)
-        .build(config.rustls_https_connector_with_connector(tcp())?);
+        .build(crate::trust::connector(&config, tcp())?);
     let with_deadline = tower::service_fn(move |request| {
         let response = connections.clone().call(request);
         async move {

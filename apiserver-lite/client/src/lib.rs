@@ -9,6 +9,7 @@ mod connect;
 mod events;
 mod leader;
 mod queue;
+mod trust;
 mod watch;
 
 pub use backoff::Backoff;
