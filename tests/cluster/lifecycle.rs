@@ -28,10 +28,11 @@ fn the_demo_answers_through_each_dataplane_and_down_leaves_nothing() {
 }
 
 #[test]
-fn the_demo_answers_with_the_standard_cni_plugins() {
-    let cluster = Cluster::up(&["--nodes", "1", "--cni", "/usr/lib/cni"]);
+fn the_demo_answers_with_the_standard_cni_plugins_and_crun() {
+    let cluster = Cluster::up(&["--nodes", "1", "--cni", "/usr/lib/cni", "--runtime", "crun"]);
     assert_mentions(&cluster.succeeds(&["demo"]), &["Hello from pod demo-"]);
     assert_mentions(&cluster.succeeds(&["exec", "node-1", "--", "ip", "-br", "link"]), &["veth"]);
+    assert_mentions(&cluster.on("node-1", "crun --root /run/containerd/runc/k8s.io list"), &["running"]);
 }
 
 #[test]

@@ -40,6 +40,7 @@ const TO_TEST: &[Package] = &[
     package("nftables", Sign::Program("nft"), "sets up egress, and shows the tests what is in the kernel"),
     package("containernetworking-plugins", Sign::File("/usr/lib/cni/ptp"), "stands in for Keelson's CNI plugin"),
     package("dbus-daemon", Sign::Program("dbus-daemon"), "carries a test's notice of a shutdown"),
+    package("crun", Sign::Program("crun"), "stands in for runc"),
     package("slirp4netns", Sign::Program("slirp4netns"), "carries pods' egress"),
 ];
 

@@ -39,6 +39,7 @@ pub(super) fn isolate(layout: &Layout, spec: &Spec, host: Host) -> anyhow::Resul
     if spec.kubelet.is_some() {
         shadow_sysctls()?;
     }
+    hide_unified_controllers()?;
     propagate(MsFlags::MS_SHARED)?;
     route_packets()
 }
@@ -64,6 +65,12 @@ fn shadow_sysctls() -> anyhow::Result<()> {
         }
     }
     Ok(())
+}
+
+/// crun refuses to run where cgroup2 is mounted beside v1 and has a controller, which no runtime uses there.
+fn hide_unified_controllers() -> anyhow::Result<()> {
+    let controllers = Path::new("/sys/fs/cgroup/unified/cgroup.controllers");
+    if controllers.exists() { bind("/dev/null".as_ref(), controllers) } else { Ok(()) }
 }
 
 /// These settings belong to the network namespace.
