@@ -8,9 +8,18 @@ use clap::{Parser, Subcommand};
 use crate::bench;
 use crate::cluster::{self, ClusterName, Layout};
 
+const EXAMPLES: &str = "\
+Examples:
+  sudo keelson doctor                     See whether this machine has what it takes
+  sudo keelson up && sudo keelson demo    Start a cluster of namespaces, and call a Service in it
+  export KUBECONFIG=$(keelson kubeconfig)
+  sudo keelson proxy switch nftables      Change the dataplane under live traffic
+  sudo keelson down --keep                Stop the cluster; `up` brings it back
+  sudo keelson init                       Start a cluster of real machines, and print the way to join it";
+
 /// A Kubernetes node in Rust, with a compact control plane and a local cluster to run them in
 #[derive(Parser, Debug)]
-#[command(name = "keelson", version)]
+#[command(name = "keelson", version, after_help = EXAMPLES)]
 pub(crate) struct Arguments {
     /// Which local cluster to act on
     #[arg(long = "name", value_name = "CLUSTER", env = "KEELSON_CLUSTER", default_value = "default", global = true)]
@@ -26,6 +35,8 @@ pub(crate) struct Arguments {
 pub(crate) enum Command {
     #[command(flatten)]
     Cluster(cluster::Command),
+    #[command(flatten)]
+    Machine(crate::machine::Command),
     /// Measure Keelson, upstream or any other cluster
     #[command(subcommand)]
     Bench(bench::Command),
@@ -33,6 +44,8 @@ pub(crate) enum Command {
     Trace(Trace),
     #[command(flatten)]
     Component(Component),
+    #[command(flatten)]
+    Packaging(crate::packaging::Command),
 }
 
 #[derive(clap::Args, Debug)]

@@ -1,13 +1,16 @@
 //! The one program of Keelson: each component, the local cluster that runs them, and the CNI plugin.
 //!
 //! This crate only parses arguments and wires things together. `cluster` builds hosts out of namespaces and starts this
-//! same program on them, once for each component. `bench` measures any cluster from outside.
+//! same program on them, once for each component. `machine` does the same on real machines. `bench` measures any cluster
+//! from outside.
 
 mod arguments;
 mod bench;
 mod cluster;
 mod image;
+mod machine;
 mod network;
+mod packaging;
 mod signals;
 
 use std::process::ExitCode;
@@ -36,6 +39,8 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let runtime = runtime(&arguments.command).context("cannot start the asynchronous runtime")?;
     let ended = match arguments.command {
         Command::Cluster(command) => runtime.block_on(command.run(&layout)),
+        Command::Machine(command) => runtime.block_on(command.run()),
+        Command::Packaging(command) => command.run().map(|()| ExitCode::SUCCESS),
         Command::Bench(command) => runtime.block_on(command.run(&layout)),
         Command::Trace(trace) => runtime.block_on(trace.run(&layout)).map(|()| ExitCode::SUCCESS),
         Command::Component(component) => runtime.block_on(component.run(&layout)).map(|()| ExitCode::SUCCESS),

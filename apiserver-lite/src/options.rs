@@ -29,6 +29,9 @@ pub struct Options {
     /// Static bearer tokens, as lines of token,user,uid,"group,group"
     #[arg(long)]
     pub(crate) token_auth_file: Option<PathBuf>,
+    /// Accept the bootstrap tokens that Secrets in kube-system hold
+    #[arg(long, value_name = "BOOL", action = clap::ArgAction::Set, num_args = 0..=1, default_value_t = false, default_missing_value = "true")]
+    pub(crate) enable_bootstrap_token_auth: bool,
     /// ECDSA P-256 key (PKCS#8) that signs service account tokens
     #[arg(long)]
     pub(crate) service_account_signing_key_file: PathBuf,

@@ -48,7 +48,7 @@ async fn route(server: &Arc<Server>, peer: &Peer, mut request: Request, labels: 
     if let Some(response) = discovery::public(request.uri().path(), &query) {
         return Ok(response);
     }
-    let user = user.ok_or_else(Status::unauthorized)?;
+    let user = user.or_else(|| crate::authn::bootstrap::stranger(&request)).ok_or_else(Status::unauthorized)?;
     let Some(mut target) = Target::parse(request.uri().path())? else {
         return non_resource(server, &user, &query, request).await;
     };

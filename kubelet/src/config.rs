@@ -30,6 +30,8 @@ pub struct Options {
     /// How to reach the API server. Without it, the kubelet runs static pods only
     #[arg(long, value_name = "FILE")]
     pub(crate) kubeconfig: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) certificates: crate::certificates::Flags,
     /// A KubeletConfiguration, in YAML or JSON
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -77,6 +79,7 @@ pub(crate) struct Config {
     serialize_image_pulls: bool,
     max_parallel_image_pulls: Option<usize>,
     crash_loop_back_off: CrashLoopBackOff,
+    pub rotate_certificates: bool,
     pub register_node: bool,
     pub register_with_taints: Vec<Taint>,
     #[serde(rename = "providerID")]
@@ -121,6 +124,7 @@ impl Default for Config {
             serialize_image_pulls: false,
             max_parallel_image_pulls: None,
             crash_loop_back_off: CrashLoopBackOff::default(),
+            rotate_certificates: false,
             register_node: true,
             register_with_taints: Vec::new(),
             provider_id: String::new(),

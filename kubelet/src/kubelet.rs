@@ -69,6 +69,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         return Ok(());
     }
     let (config, files) = Config::load(&options)?;
+    let server_settings = crate::certificates::for_server(&options, &config.server)?;
     let kubelet = Arc::new(Box::pin(Kubelet::new(&options, config)).await?);
     let registration = node::registration(&kubelet, options.labels());
     kubelet.node_object.send_replace(Arc::new(registration.clone()));
@@ -82,7 +83,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let verdicts =
         monitor.supervise(kubelet.recorder.clone().map(|recorder| (recorder, node::reference(&kubelet.node_name))));
     let server = Server {
-        settings: kubelet.config().server.clone(),
+        settings: server_settings,
         node_name: kubelet.node_name.clone(),
         root_dir: kubelet.root_dir.clone(),
         client: kubelet.client.clone(),
@@ -108,10 +109,7 @@ impl Kubelet {
         let cloud = options.cloud();
         let node_ips = node::addresses(&options.node_ips(), &cloud)?;
         let root_dir = std::path::absolute(&options.root_dir).context("cannot resolve --root-dir")?;
-        let client = match &options.kubeconfig {
-            Some(path) => Some(keelson_client::connect(Some(path), "kubelet").await?),
-            None => None,
-        };
+        let client = Box::pin(crate::certificates::connect(options, &config, &node_name, &node_ips)).await?;
         let runtime = Runtime::new(&config.container_runtime_endpoint)?.with_deadline(config.runtime_request_timeout.0);
         let introduce = || async { tokio::try_join!(runtime.version(), runtime.cgroup_driver()) };
         let (runtime_version, driver) = until_success("reaching the container runtime", introduce).await;

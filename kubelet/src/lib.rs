@@ -9,6 +9,7 @@
 
 mod admission;
 mod backoff;
+mod certificates;
 mod config;
 mod dispatch;
 mod document;

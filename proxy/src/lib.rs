@@ -32,6 +32,12 @@ pub struct Options {
     flags: config::Flags,
 }
 
+/// Whether this machine has what a mode needs.
+pub fn probe(mode: Mode) -> anyhow::Result<()> {
+    let config = config::Config::resolve(config::Flags::default())?;
+    Ok(dataplanes::Dataplanes::of_this_node(&config).get(mode)?.probe()?)
+}
+
 /// Runs the proxy, or a subcommand. Without `--kubeconfig`, a subcommand uses `local_kubeconfig` if that exists.
 pub async fn run(options: Options, local_kubeconfig: PathBuf) -> anyhow::Result<()> {
     let config = config::Config::resolve(options.flags)?;

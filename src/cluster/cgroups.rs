@@ -13,7 +13,7 @@ use walkdir::WalkDir;
 use super::layout::Layout;
 use super::topology::Host;
 
-fn of_cluster(layout: &Layout) -> PathBuf {
+pub(super) fn of_cluster(layout: &Layout) -> PathBuf {
     format!("keelson-{}", layout.name).into()
 }
 
@@ -53,10 +53,10 @@ impl Hierarchy {
     }
 }
 
-pub(super) struct Cgroups(Vec<Hierarchy>);
+pub(crate) struct Cgroups(Vec<Hierarchy>);
 
 impl Cgroups {
-    pub(super) fn find() -> anyhow::Result<Self> {
+    pub(crate) fn find() -> anyhow::Result<Self> {
         let mounts = Process::myself().and_then(|process| process.mountinfo()).context("cannot list the mounts")?;
         let cgroups = mounts
             .into_iter()
@@ -64,17 +64,21 @@ impl Cgroups {
         Ok(Self(cgroups.map(|m| Hierarchy { unified: m.fs_type == "cgroup2", mount: m.mount_point }).collect()))
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub(super) fn unified(&self) -> Option<&Path> {
+    pub(crate) fn unified(&self) -> Option<&Path> {
         self.0.iter().find(|hierarchy| hierarchy.unified).map(|hierarchy| hierarchy.mount.as_path())
     }
 
     pub(super) fn make(&self, layout: &Layout, host: Host) -> anyhow::Result<()> {
+        self.make_at(&of_host(layout, host).join("system"))
+    }
+
+    pub(crate) fn make_at(&self, path: &Path) -> anyhow::Result<()> {
         self.0.iter().try_for_each(|hierarchy| {
-            let made = hierarchy.make(&of_host(layout, host).join("system"));
+            let made = hierarchy.make(path);
             made.with_context(|| {
                 format!("cannot make a cgroup in {}; is it mounted read-only?", hierarchy.mount.display())
             })
@@ -89,10 +93,9 @@ impl Cgroups {
         })
     }
 
-    /// The cluster's cgroups, children first.
-    fn folders(&self, layout: &Layout) -> impl Iterator<Item = PathBuf> {
-        let trees =
-            self.0.iter().map(|hierarchy| WalkDir::new(hierarchy.mount.join(of_cluster(layout))).contents_first(true));
+    /// `top` and all below it, children first.
+    fn folders(&self, top: &Path) -> impl Iterator<Item = PathBuf> {
+        let trees = self.0.iter().map(move |hierarchy| WalkDir::new(hierarchy.mount.join(top)).contents_first(true));
         trees.flatten().flatten().filter(|entry| entry.file_type().is_dir()).map(|entry| entry.into_path())
     }
 
@@ -100,16 +103,20 @@ impl Cgroups {
         self.0.iter().any(|hierarchy| hierarchy.mount.join(of_cluster(layout)).exists())
     }
 
-    pub(super) fn processes(&self, layout: &Layout) -> Vec<Pid> {
-        let lists = self.folders(layout).filter_map(|folder| fs::read_to_string(folder.join("cgroup.procs")).ok());
+    pub(super) fn processes(&self, top: &Path) -> Vec<Pid> {
+        let lists = self.folders(top).filter_map(|folder| fs::read_to_string(folder.join("cgroup.procs")).ok());
         let ids = lists.flat_map(|list| list.lines().filter_map(|id| id.parse().ok()).collect::<Vec<i32>>());
         // A process that this PID namespace cannot see is listed as 0, which `kill` would take for our own group.
         let ids: std::collections::BTreeSet<_> = ids.filter(|id| *id > 0).collect();
         ids.into_iter().map(Pid::from_raw).collect()
     }
 
-    pub(super) fn remove(&self, layout: &Layout) -> anyhow::Result<()> {
-        self.folders(layout).try_for_each(|folder| match fs::remove_dir(&folder) {
+    pub(crate) fn remove_if_empty(&self, path: &Path) {
+        self.0.iter().for_each(|hierarchy| drop(fs::remove_dir(hierarchy.mount.join(path))));
+    }
+
+    pub(super) fn remove(&self, top: &Path) -> anyhow::Result<()> {
+        self.folders(top).try_for_each(|folder| match fs::remove_dir(&folder) {
             Err(error) if error.kind() != ErrorKind::NotFound => {
                 Err(error).with_context(|| format!("cannot remove {}", folder.display()))
             }

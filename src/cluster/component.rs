@@ -37,22 +37,22 @@ impl fmt::Display for Component {
 
 /// A program and its arguments.
 #[derive(Debug)]
-pub(super) struct Invocation {
-    pub(super) program: PathBuf,
-    pub(super) arguments: Vec<OsString>,
+pub(crate) struct Invocation {
+    pub(crate) program: PathBuf,
+    pub(crate) arguments: Vec<OsString>,
 }
 
 impl Invocation {
-    fn of(program: impl Into<PathBuf>) -> Self {
+    pub(crate) fn of(program: impl Into<PathBuf>) -> Self {
         Self { program: program.into(), arguments: Vec::new() }
     }
 
-    fn word(mut self, word: impl AsRef<OsStr>) -> Self {
+    pub(crate) fn word(mut self, word: impl AsRef<OsStr>) -> Self {
         self.arguments.push(word.as_ref().into());
         self
     }
 
-    fn flag(self, name: &str, value: impl AsRef<OsStr>) -> Self {
+    pub(crate) fn flag(self, name: &str, value: impl AsRef<OsStr>) -> Self {
         let mut word = OsString::from(format!("--{name}="));
         word.push(value);
         self.word(word)
@@ -74,7 +74,7 @@ impl Site<'_> {
         let usual = match component {
             Component::Apiserver => self.apiserver(own),
             Component::Controllers => self
-                .as_identity(own, Identity::Controllers)
+                .as_identity(self.with_signer(own), Identity::Controllers)
                 .flag("root-ca-file", pki::authority(self.layout))
                 .flag("cluster-cidr", self.spec.ip_family.list(Family::pods))
                 .flag("load-balancer-pool", self.spec.ip_family.list(Family::load_balancers))
@@ -111,6 +111,15 @@ impl Site<'_> {
         invocation.flag("kubeconfig", identity.kubeconfig(self.layout))
     }
 
+    /// A cluster from the first release has no key to sign with.
+    fn with_signer(&self, controllers: Invocation) -> Invocation {
+        let pki::Files { certificate, key } = pki::signer(self.layout);
+        if !key.exists() {
+            return controllers;
+        }
+        controllers.flag("cluster-signing-cert-file", certificate).flag("cluster-signing-key-file", key)
+    }
+
     fn apiserver(&self, own: Invocation) -> Invocation {
         let (serving, to_kubelets) = (pki::serving(self.layout, self.host), Identity::Apiserver.files(self.layout));
         let everywhere = if self.spec.ip_family.each().any(|family| family == Family::V6) { "::" } else { "0.0.0.0" };
@@ -121,6 +130,7 @@ impl Site<'_> {
             .flag("tls-cert-file", serving.certificate)
             .flag("tls-private-key-file", serving.key)
             .flag("client-ca-file", pki::authority(self.layout))
+            .flag("enable-bootstrap-token-auth", "true")
             .flag("service-account-signing-key-file", pki::token_signing_key(self.layout))
             .flag("service-cluster-ip-range", self.spec.ip_family.list(Family::services))
             .flag("kubelet-client-certificate", to_kubelets.certificate)

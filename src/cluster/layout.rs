@@ -105,7 +105,7 @@ impl Layout {
 }
 
 /// Waits for any other holder of `folder`. Locking a folder leaves no file behind, and the lock ends with its process.
-pub(super) fn lock(folder: &Path) -> anyhow::Result<File> {
+pub(crate) fn lock(folder: &Path) -> anyhow::Result<File> {
     let lock = File::open(folder).and_then(|file| file.lock().map(|()| file));
     lock.with_context(|| format!("cannot lock {}", folder.display()))
 }

@@ -14,7 +14,7 @@ use super::topology::Host;
 const ENDING_LINES: usize = 8;
 
 /// The last lines of a log, indented for an error message.
-pub(super) fn ending(path: &Path) -> String {
+pub(crate) fn ending(path: &Path) -> String {
     let bytes = std::fs::read(path).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);
     let lines: Vec<_> = text.lines().map(|line| format!("  {line}")).collect();

@@ -12,11 +12,12 @@ mod egress;
 mod exec;
 mod host;
 mod image;
+mod kept;
 mod lan;
 mod layout;
 mod logs;
-mod pki;
-mod preflight;
+pub(crate) mod pki;
+pub(crate) mod preflight;
 mod progress;
 mod publish;
 mod readiness;
@@ -33,18 +34,33 @@ use std::process::ExitCode;
 
 use anyhow::bail;
 
-use self::component::Component;
+pub(crate) use self::cgroups::Cgroups;
+pub(crate) use self::component::{Component, Invocation};
+pub(crate) use self::down::end_processes;
 use self::host::Request;
-pub(crate) use self::layout::{ClusterName, Layout};
+pub(crate) use self::image::{import_into as import_image, sandbox as sandbox_image};
+pub(crate) use self::layout::{ClusterName, Layout, lock};
+pub(crate) use self::logs::ending as log_ending;
+pub(crate) use self::progress::step;
+pub(crate) use self::readiness::{api as api_is_ready, missing_from};
+pub(crate) use self::settings::containerd as containerd_settings;
+pub(crate) use self::spec::ExtraArgument;
 use self::spec::Spec;
 use self::topology::Host;
 
 #[derive(clap::Subcommand, Debug)]
 pub(crate) enum Command {
-    /// Start a cluster on this machine; returns when pods can be created and scheduled
+    /// Start a cluster on this machine, or bring back one that was kept; returns when pods can be created and scheduled
+    #[command(after_help = "Examples:
+  sudo keelson up
+  sudo keelson up --name lab --nodes 3 --proxy-mode nftables --ip-family dual")]
     Up(up::Options),
     /// Remove the cluster and all that it ran and stored
-    Down,
+    Down {
+        /// Only stop it, as a reboot would, so that `up` brings it back
+        #[arg(long)]
+        keep: bool,
+    },
     /// Show the hosts and their components; fails unless all of them run
     Status,
     /// Print the path of the administrator's kubeconfig
@@ -120,14 +136,15 @@ impl Selection {
 
 impl Command {
     pub(crate) async fn run(self, layout: &Layout) -> anyhow::Result<ExitCode> {
-        if !matches!(self, Self::Kubeconfig | Self::Down) {
+        if !matches!(self, Self::Kubeconfig | Self::Down { .. }) {
             preflight::require_root()?;
         }
         match self {
             Self::Exec { host, command } => return exec::run(layout, host, &command).await,
             Self::Status => return status::run(layout).await,
             Self::Up(options) => up::run(layout, options).await?,
-            Self::Down => down::run(layout).await?,
+            Self::Down { keep: true } => down::keep(layout).await?,
+            Self::Down { keep: false } => down::run(layout).await?,
             Self::Kubeconfig => {
                 layout.require_up()?;
                 println!("{}", layout.kubeconfig().display());

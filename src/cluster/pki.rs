@@ -1,6 +1,4 @@
 //! The cluster's certificate authority, and a certificate and kubeconfig for each identity.
-//!
-//! The authority's key is never written: once `up` has signed these, nobody can sign another.
 
 use std::fs::{DirBuilder, OpenOptions};
 use std::io::Write;
@@ -22,7 +20,7 @@ use super::topology::{API_PORT, CLUSTER_DOMAIN, Family, Host};
 
 /// Someone who calls an API. Each has the least rights that its job needs.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Identity {
+pub(crate) enum Identity {
     Admin,
     /// The API server, when it calls a kubelet.
     Apiserver,
@@ -35,18 +33,22 @@ pub(super) enum Identity {
     Kubelet(Host),
 }
 
-pub(super) struct Files {
-    pub(super) certificate: PathBuf,
-    pub(super) key: PathBuf,
+pub(crate) struct Files {
+    pub(crate) certificate: PathBuf,
+    pub(crate) key: PathBuf,
 }
 
 impl Files {
     fn named(layout: &Layout, name: &str) -> Self {
-        let path = |extension| layout.secrets().join(format!("{name}.{extension}"));
+        Self::within(&layout.secrets(), name)
+    }
+
+    pub(crate) fn within(folder: &Path, name: &str) -> Self {
+        let path = |extension| folder.join(format!("{name}.{extension}"));
         Self { certificate: path("crt"), key: path("key") }
     }
 
-    fn write(&self, issued: &Issued) -> anyhow::Result<()> {
+    pub(crate) fn write(&self, issued: &Issued) -> anyhow::Result<()> {
         write_private(&self.certificate, &issued.certificate)?;
         write_private(&self.key, &issued.key)
     }
@@ -87,6 +89,23 @@ pub(super) fn authority(layout: &Layout) -> PathBuf {
     layout.secrets().join("ca.crt")
 }
 
+/// The authority with its key, for the controller that signs approved requests.
+pub(super) fn signer(layout: &Layout) -> Files {
+    Files::named(layout, "ca")
+}
+
+/// The API server shows `front-proxy-client` to aggregated servers, which then believe whom it says it speaks for. So
+/// its authority signs nothing else.
+pub(crate) fn write_front_proxy(folder: &Path) -> anyhow::Result<()> {
+    let (authority, client) = (folder.join("front-proxy-ca.crt"), Files::within(folder, "front-proxy-client"));
+    if authority.exists() {
+        return Ok(());
+    }
+    let (ca, name) = (Authority::new("keelson-front-proxy-ca")?, subject("front-proxy-client", None));
+    client.write(&ca.issue(CertificateParams::default(), name, ExtendedKeyUsagePurpose::ClientAuth)?)?;
+    write_private(&authority, &ca.0.pem())
+}
+
 pub(super) fn serving(layout: &Layout, host: Host) -> Files {
     Files::named(layout, &format!("{host}-serving"))
 }
@@ -101,12 +120,13 @@ pub(super) fn relay_password(layout: &Layout) -> PathBuf {
 
 pub(super) fn write(layout: &Layout, spec: &Spec) -> anyhow::Result<()> {
     DirBuilder::new().mode(0o700).create(layout.secrets()).context("cannot make the folder for keys")?;
-    let ca = Authority::new()?;
-    write_private(&authority(layout), &ca.0.pem())?;
+    let ca = Authority::new("keelson-ca")?;
+    signer(layout).write(&ca.own())?;
+    write_front_proxy(&layout.secrets())?;
     write_private(&token_signing_key(layout), &new_key()?.serialize_pem())?;
     write_private(&relay_password(layout), &uuid::Uuid::new_v4().simple().to_string())?;
     for host in [Host::ControlPlane].into_iter().chain(spec.node_hosts()) {
-        serving(layout, host).write(&ca.server(host, server_names(spec, host))?)?;
+        serving(layout, host).write(&ca.server(&host.to_string(), server_names(spec, host))?)?;
     }
     Identity::Apiserver.files(layout).write(&ca.client(Identity::Apiserver)?)?;
 
@@ -142,31 +162,31 @@ fn server_names(spec: &Spec, host: Host) -> Vec<String> {
     names
 }
 
-struct Issued {
-    certificate: String,
-    key: String,
+pub(crate) struct Issued {
+    pub(crate) certificate: String,
+    pub(crate) key: String,
 }
 
-struct Authority(CertifiedIssuer<'static, KeyPair>);
+pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
 
 impl Authority {
-    fn new() -> Result<Self, rcgen::Error> {
+    pub(crate) fn new(name: &str) -> Result<Self, rcgen::Error> {
         let mut request = CertificateParams::default();
-        request.distinguished_name = subject("keelson-ca", None);
+        request.distinguished_name = subject(name, None);
         request.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         request.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
         CertifiedIssuer::self_signed(request, new_key()?).map(Self)
     }
 
-    fn server(&self, host: Host, names: Vec<String>) -> Result<Issued, rcgen::Error> {
-        self.issue(
-            CertificateParams::new(names)?,
-            subject(&host.to_string(), None),
-            ExtendedKeyUsagePurpose::ServerAuth,
-        )
+    pub(crate) fn own(&self) -> Issued {
+        Issued { certificate: self.0.pem(), key: self.0.key().serialize_pem() }
     }
 
-    fn client(&self, identity: Identity) -> Result<Issued, rcgen::Error> {
+    pub(crate) fn server(&self, name: &str, names: Vec<String>) -> Result<Issued, rcgen::Error> {
+        self.issue(CertificateParams::new(names)?, subject(name, None), ExtendedKeyUsagePurpose::ServerAuth)
+    }
+
+    pub(crate) fn client(&self, identity: Identity) -> Result<Issued, rcgen::Error> {
         let (user, group) = identity.user_and_group();
         self.issue(CertificateParams::default(), subject(&user, group), ExtendedKeyUsagePurpose::ClientAuth)
     }
@@ -208,7 +228,7 @@ impl Authority {
 }
 
 /// P-256 is what every client speaks, and many times faster in a handshake than the larger curves.
-fn new_key() -> Result<KeyPair, rcgen::Error> {
+pub(crate) fn new_key() -> Result<KeyPair, rcgen::Error> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
@@ -219,7 +239,7 @@ fn subject(user: &str, group: Option<&str>) -> DistinguishedName {
     name
 }
 
-fn write_private(path: &Path, text: &str) -> anyhow::Result<()> {
+pub(crate) fn write_private(path: &Path, text: &str) -> anyhow::Result<()> {
     let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
     file.and_then(|mut file| file.write_all(text.as_bytes()))
         .with_context(|| format!("cannot write {}", path.display()))

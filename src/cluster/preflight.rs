@@ -18,16 +18,16 @@ const FIRST_API_PORT: u16 = 7443;
 const CAP_SYS_RESOURCE: u32 = 24;
 
 /// What the cluster has to know of the machine.
-pub(super) struct Machine {
+pub(crate) struct Machine {
     pub(super) cgroups: Cgroups,
     pub(super) runtime: PathBuf,
     /// The program that holds each pod's namespaces open.
-    pub(super) sandbox_program: PathBuf,
+    pub(crate) sandbox_program: PathBuf,
     pub(super) may_raise_limits: bool,
     pub(super) has_apparmor: bool,
 }
 
-pub(super) fn require_root() -> anyhow::Result<()> {
+pub(crate) fn require_root() -> anyhow::Result<()> {
     ensure!(
         nix::unistd::geteuid().is_root(),
         "this needs root, since a cluster is made of namespaces and cgroups; run it with sudo"
@@ -36,18 +36,21 @@ pub(super) fn require_root() -> anyhow::Result<()> {
 }
 
 pub(super) fn inspect(spec: &Spec, runtime: &Path) -> anyhow::Result<Machine> {
-    let cgroups = Cgroups::find()?;
-    check_kernel(spec, &cgroups)?;
-    for (name, package) in needed_programs(spec.proxy_mode) {
-        program(name, package)?;
-    }
+    check_kernel(spec, &Cgroups::find()?)?;
     if spec.egress {
         program(egress::PROGRAM, "slirp4netns")?;
         program("nft", "nftables")?;
     }
+    survey(spec.proxy_mode, runtime)
+}
+
+pub(crate) fn survey(mode: Mode, runtime: &Path) -> anyhow::Result<Machine> {
+    for (name, package) in needed_programs(mode) {
+        program(name, package)?;
+    }
     let may_raise_limits = Process::myself()?.status()?.capeff >> CAP_SYS_RESOURCE & 1 == 1;
     Ok(Machine {
-        cgroups,
+        cgroups: Cgroups::find()?,
         runtime: program(runtime, "runc")?,
         sandbox_program: program("catatonit", "catatonit")?,
         may_raise_limits,
@@ -86,7 +89,7 @@ pub(super) fn program(name: impl AsRef<Path>, package: &str) -> anyhow::Result<P
 }
 
 /// The absolute path of a program that is given by its name or a path.
-pub(super) fn find(program: &Path) -> Option<PathBuf> {
+pub(crate) fn find(program: &Path) -> Option<PathBuf> {
     let candidates = match program.components().count() {
         1 => std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(program)).collect(),
         _ => vec![program.to_owned()],

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use indicatif::ProgressBar;
 
 /// Shows `doing` while `work` runs, and leaves `done` behind if it succeeds.
-pub(super) async fn step<T>(
+pub(crate) async fn step<T>(
     doing: &str,
     done: &str,
     work: impl Future<Output = anyhow::Result<T>>,

@@ -17,7 +17,7 @@ use super::spec::Spec;
 
 const POLL_PERIOD: Duration = Duration::from_millis(15);
 
-pub(super) async fn api(client: &Client) -> anyhow::Result<()> {
+pub(crate) async fn api(client: &Client) -> anyhow::Result<()> {
     while client.request_text(http::Request::get("/readyz").body(Vec::new())?).await.is_err() {
         sleep(POLL_PERIOD).await;
     }
@@ -43,25 +43,30 @@ fn missing(spec: &Spec, nodes: &[Node]) -> Option<String> {
         let Some(node) = nodes.iter().find(|node| node.name_any() == host.to_string()) else {
             return Some(format!("{host} to register"));
         };
-        let conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
-        let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
-        match conditions.into_iter().find(|condition| condition.type_ == "Ready") {
-            Some(ready) if ready.status == "True" => {}
-            other => {
-                return Some(format!(
-                    "{host} to be ready ({})",
-                    other.and_then(|c| c.message.as_deref()).unwrap_or("no status")
-                ));
-            }
-        }
-        // Other taints are the user's own.
-        if let Some(taint) = taints.find(|taint| taint.key.starts_with("node.kubernetes.io/")) {
-            return Some(format!("{host} to lose the taint {}", taint.key));
-        }
-        // The proxy sets this once the services are in the kernel.
-        (spec.kube_proxy.is_none() && !node.annotations().contains_key(MODE_ANNOTATION))
-            .then(|| format!("the proxy on {host}"))
+        missing_from(node, spec.kube_proxy.is_none())
     })
+}
+
+/// The first thing that keeps pods off a node.
+pub(crate) fn missing_from(node: &Node, has_own_proxy: bool) -> Option<String> {
+    let host = node.name_any();
+    let conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+    match conditions.into_iter().find(|condition| condition.type_ == "Ready") {
+        Some(ready) if ready.status == "True" => {}
+        other => {
+            return Some(format!(
+                "{host} to be ready ({})",
+                other.and_then(|c| c.message.as_deref()).unwrap_or("no status")
+            ));
+        }
+    }
+    // Other taints are the user's own.
+    if let Some(taint) = taints.find(|taint| taint.key.starts_with("node.kubernetes.io/")) {
+        return Some(format!("{host} to lose the taint {}", taint.key));
+    }
+    // The proxy sets this once the services are in the kernel.
+    (has_own_proxy && !node.annotations().contains_key(MODE_ANNOTATION)).then(|| format!("the proxy on {host}"))
 }
 
 /// Resolves only if a component ends, with the reason.

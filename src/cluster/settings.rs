@@ -32,14 +32,17 @@ fn static_pod_folder(layout: &Layout, node: Host) -> PathBuf {
 }
 
 pub(super) fn write(layout: &Layout, spec: &Spec, machine: &Machine, node: Host) -> anyhow::Result<()> {
+    let plugins = spec.cni.clone().unwrap_or_else(|| layout.programs());
     let written = fs::create_dir(cni_folder(layout, node))
         .and_then(|()| fs::create_dir(static_pod_folder(layout, node)))
-        .and_then(|()| fs::write(containerd_file(layout, node), containerd(layout, spec, machine, node)))
+        .and_then(|()| {
+            fs::write(containerd_file(layout, node), containerd(machine, &plugins, &cni_folder(layout, node)))
+        })
         .and_then(|()| fs::write(kubelet_file(layout, node), format!("{:#}\n", kubelet(layout, spec, machine, node))));
     written.with_context(|| format!("cannot write the settings of {node}"))
 }
 
-fn containerd(layout: &Layout, spec: &Spec, machine: &Machine, node: Host) -> String {
+pub(crate) fn containerd(machine: &Machine, plugins: &Path, networks: &Path) -> String {
     // A JSON string is a TOML string too.
     let quoted = |path: &Path| Value::from(path.to_string_lossy());
     format!(
@@ -66,8 +69,8 @@ options = {{ BinaryName = {runtime} }}
         sandbox = image::SANDBOX,
         restricted = !machine.may_raise_limits,
         no_apparmor = !machine.has_apparmor,
-        plugins = quoted(spec.cni.as_ref().unwrap_or(&layout.programs())),
-        networks = quoted(&cni_folder(layout, node)),
+        plugins = quoted(plugins),
+        networks = quoted(networks),
         runtime = quoted(&machine.runtime),
     )
 }

@@ -37,9 +37,9 @@ pub(super) struct Spec {
 
 /// One more word for a component's command line.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct ExtraArgument {
-    pub(super) component: Component,
-    pub(super) word: String,
+pub(crate) struct ExtraArgument {
+    pub(crate) component: Component,
+    pub(crate) word: String,
 }
 
 impl FromStr for ExtraArgument {

@@ -16,8 +16,7 @@ use super::progress::step;
 use super::publish::{self, Published};
 use super::spec::{ExtraArgument, Spec};
 use super::topology::{Host, IpFamily, MOST_NODES};
-use super::{down, egress, image, lan, pki, readiness, settings};
-use crate::image::Image;
+use super::{down, egress, image, kept, lan, pki, readiness, settings};
 use crate::signals;
 
 #[derive(clap::Args, Debug)]
@@ -64,6 +63,8 @@ pub(crate) struct Options {
     /// Give up, and remove the cluster, after this many seconds
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     timeout: u32,
+    #[command(flatten)]
+    given: kept::Given,
 }
 
 impl Options {
@@ -100,15 +101,27 @@ impl Options {
 pub(super) async fn run(layout: &Layout, options: Options) -> anyhow::Result<()> {
     let _alone = layout::lock(STATE_PARENT.as_ref())?;
     refuse_existing(layout).await?;
-    let spec = options.spec()?;
+    let is_kept = kept::is_whole(layout);
+    let spec = if is_kept { kept::spec(layout, &options.spec()?, &options.given)? } else { options.spec()? };
     let machine = preflight::inspect(&spec, &options.runtime)?;
+    if is_kept {
+        let runs_it = |settings: String| settings.contains(&*machine.runtime.to_string_lossy());
+        let differs = options.given.has("runtime")
+            && !fs::read_to_string(settings::containerd_file(layout, Host::Node(1))).is_ok_and(runs_it);
+        kept::require_no_conflict(layout, differs.then(|| "another runtime".into()))?;
+        down::stop(layout, &machine.cgroups).await?;
+    }
 
     let interrupted = signals::interruption()?;
     let built = tokio::select! {
         built = build(layout, &spec, &machine, Duration::from_secs(options.timeout.into())) => built,
         () = interrupted => Err(anyhow!("interrupted")),
     };
-    if let Err(error) = built {
+    if let Err(error) = built.and_then(|()| kept::mark(layout)) {
+        if is_kept {
+            down::stop(layout, &machine.cgroups).await?;
+            bail!("{error:#}\nThe cluster has been stopped again, and its data kept.");
+        }
         return Err(match down::remove(layout, &machine.cgroups).await {
             Ok(()) => anyhow!("{error:#}\nThe cluster has been removed."),
             Err(also) => {
@@ -126,16 +139,21 @@ async fn refuse_existing(layout: &Layout) -> anyhow::Result<()> {
         bail!("the cluster \"{name}\" is already up; remove it with {down}, or start another with --name");
     }
     ensure!(
-        !layout.root.exists(),
+        !layout.root.exists() || kept::is_whole(layout),
         "the cluster \"{name}\" no longer runs, but its files remain; remove them with {down}"
     );
     Ok(())
 }
 
 async fn build(layout: &Layout, spec: &Spec, machine: &Machine, patience: Duration) -> anyhow::Result<()> {
-    let began = tokio::time::Instant::now();
+    let (began, began_at, is_kept) = (tokio::time::Instant::now(), jiff::Timestamp::now(), kept::is_whole(layout));
     step("Making the hosts", "Hosts and their network", async {
-        write_files(layout, spec, machine)?;
+        if is_kept {
+            install_program(layout).context("cannot replace the cluster's copy of the program")?;
+            pki::write_front_proxy(&layout.secrets())?;
+        } else {
+            write_files(layout, spec, machine)?;
+        }
         start_hosts(layout, spec, machine).await
     })
     .await?;
@@ -143,9 +161,15 @@ async fn build(layout: &Layout, spec: &Spec, machine: &Machine, patience: Durati
     let mut waiting_for = String::from("the API server");
     let started = async {
         let api = step("Starting the API server", "API server", start_api(layout, spec)).await?;
+        if is_kept {
+            kept::forget_proxies(&api, spec).await?;
+        }
         start_the_rest(layout, spec).await?;
-        let sandbox = Image::of_program(image::SANDBOX, &machine.sandbox_program, &["/catatonit", "-P"]);
+        let sandbox = image::sandbox(machine);
         let ready = async {
+            if is_kept {
+                kept::kubelets(&api, spec, began_at, &mut waiting_for).await?;
+            }
             tokio::try_join!(image::install(layout, spec, sandbox), readiness::cluster(&api, spec, &mut waiting_for))
         };
         step("Waiting for the nodes", &format!("Nodes ready, with the {} dataplane", spec.proxy_mode), ready).await
@@ -178,14 +202,23 @@ fn write_files(layout: &Layout, spec: &Spec, machine: &Machine) -> anyhow::Resul
         for folder in spec.hosts().map(|host| layout.host(host)).chain([layout.programs()]) {
             DirBuilder::new().mode(0o700).create(folder)?;
         }
-        fs::copy("/proc/self/exe", layout.program())?;
-        let mut aliases = keelson_cni::plugin::NAMES.iter().map(|name| layout.programs().join(name));
-        aliases.try_for_each(|alias| if alias.exists() { Ok(()) } else { fs::hard_link(layout.program(), alias) })
+        install_program(layout)
     };
     folders().with_context(|| format!("cannot set up {}", layout.root.display()))?;
     spec.save(layout)?;
     pki::write(layout, spec)?;
     spec.node_hosts().try_for_each(|node| settings::write(layout, spec, machine, node))
+}
+
+/// A kept cluster comes back with the program that was asked to bring it back, which is how it is upgraded.
+fn install_program(layout: &Layout) -> std::io::Result<()> {
+    let draft = layout.programs().join("draft");
+    fs::copy("/proc/self/exe", &draft)?;
+    fs::rename(&draft, layout.program())?;
+    let aliases = keelson_cni::plugin::NAMES.iter().map(|name| layout.programs().join(name));
+    aliases
+        .filter(|alias| *alias != layout.program())
+        .try_for_each(|alias| fs::hard_link(layout.program(), &draft).and_then(|()| fs::rename(&draft, alias)))
 }
 
 async fn start_hosts(layout: &Layout, spec: &Spec, machine: &Machine) -> anyhow::Result<()> {

@@ -14,6 +14,7 @@ mod fixture;
 mod image;
 mod kubelet;
 mod lifecycle;
+mod machines;
 mod pods;
 mod pulls;
 mod traffic;

@@ -4,6 +4,7 @@ mod bpf;
 mod chaos;
 mod fuzz;
 mod guest;
+mod package;
 mod packages;
 mod schema;
 mod shell;
@@ -33,6 +34,8 @@ enum Task {
     Guest(guest::Options),
     /// Build the eBPF programs, or check the committed object against their source
     Bpf(bpf::Options),
+    /// Build a .deb and a tarball
+    Package(package::Options),
     /// Derive the table of API fields anew
     Schema(schema::Options),
 }
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Guest(options) => guest::run(&options),
         Task::Bpf(options) => bpf::run(&options),
+        Task::Package(options) => package::run(&options),
         Task::Schema(options) => schema::run(&options),
         Task::Setup => packages::for_tests(),
     };

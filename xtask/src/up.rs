@@ -40,7 +40,7 @@ pub(crate) fn down(options: &Options) -> anyhow::Result<()> {
 }
 
 /// Returns the program's path, wherever cargo is set to put it.
-fn build() -> anyhow::Result<PathBuf> {
+pub(crate) fn build() -> anyhow::Result<PathBuf> {
     packages::install(packages::TO_RUN)?;
     let mut built =
         shell::executables(shell::cargo().args(["build", "--release", "--locked", "--package", "keelson"]))?;

@@ -62,8 +62,12 @@ fn load(path: &Path) -> Result<Config, KubeconfigError> {
     Config::try_from(Kubeconfig::read_from(path)?)
 }
 
-/// Unlike kube's own stack, this one repeats no request: a create that timed out may have succeeded.
 fn build(config: Config) -> kube::Result<Client> {
+    crate::renewal::following(config, assemble)
+}
+
+/// Unlike kube's own stack, this one repeats no request: a create that timed out may have succeeded.
+fn assemble(config: Config) -> kube::Result<Client> {
     let connections = legacy::Builder::new(TokioExecutor::new())
         .pool_timer(TokioTimer::new())
         .pool_idle_timeout(IDLE_TIMEOUT)

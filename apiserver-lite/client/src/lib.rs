@@ -9,6 +9,7 @@ mod connect;
 mod events;
 mod leader;
 mod queue;
+mod renewal;
 mod trust;
 mod watch;
 

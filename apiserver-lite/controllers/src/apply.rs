@@ -8,6 +8,7 @@ use kube::Client;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
 use crate::observe::Key;
@@ -91,6 +92,10 @@ impl Applier {
     }
 
     async fn perform(&self, step: &Step) -> Result<Option<Effect>, Failure> {
+        if let Action::Expect(Expectation::Allowed(reviews)) = &step.action {
+            let allowed = self.allows_any(reviews).await.map_err(|error| classify(step, &error))?;
+            return allowed.then_some(None).ok_or(Failure::Stale);
+        }
         let answer = match self.send(step).await {
             Ok(answer) => Some(answer),
             Err(error) if status_code(&error) == Some(404) => None,
@@ -98,7 +103,7 @@ impl Applier {
         };
         let target = step.target.clone();
         match &step.action {
-            Action::Create(_) | Action::Patch { .. } | Action::Scale(_) | Action::Finalize(_) => {
+            Action::Create(_) | Action::Patch { .. } | Action::Scale(_) | Action::Approve(_) | Action::Finalize(_) => {
                 let version = answer.ok_or(Failure::Stale)?.metadata.resource_version;
                 Ok(version.and_then(|text| text.parse().ok()).map(|version| Effect::Wrote { target, version }))
             }
@@ -106,6 +111,21 @@ impl Applier {
             Action::DeleteAll => Ok(None),
             Action::Expect(expectation) => holds(expectation, answer).then_some(None).ok_or(Failure::Stale),
         }
+    }
+
+    async fn allows_any(&self, specs: &[Value]) -> kube::Result<bool> {
+        let _slot = self.slots.acquire().await;
+        for spec in specs {
+            let review = json!({"apiVersion": "authorization.k8s.io/v1", "kind": "SubjectAccessReview", "spec": spec});
+            let request = http::Request::post("/apis/authorization.k8s.io/v1/subjectaccessreviews");
+            let request = request.header(CONTENT_TYPE, "application/json").body(review.to_string().into_bytes());
+            if self.client.request::<Value>(request.map_err(kube::Error::HttpError)?).await?["status"]["allowed"]
+                == true
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     async fn send(&self, step: &Step) -> kube::Result<Answer> {
@@ -142,6 +162,7 @@ fn request(step: &Step) -> http::Result<http::Request<Vec<u8>>> {
         Action::Patch { patch, status: true } => (Method::PATCH, object + "/status", Some(patch)),
         Action::Delete { options, .. } => (Method::DELETE, object, Some(options)),
         Action::Scale(patch) => (Method::PATCH, object + "/scale", Some(patch)),
+        Action::Approve(patch) => (Method::PATCH, object + "/approval", Some(patch)),
         Action::Finalize(body) => (Method::PUT, object + "/finalize", Some(body)),
         Action::DeleteAll => (Method::DELETE, collection, None),
         Action::Expect(Expectation::Empty) => (Method::GET, collection + "?limit=1", None),
@@ -159,6 +180,7 @@ fn holds(expectation: &Expectation, answer: Option<Answer>) -> bool {
         Expectation::Alive(uid) => found(uid).is_some_and(|meta| meta.deletion_timestamp.is_none()),
         Expectation::Gone(uid) => found(uid).is_none(),
         Expectation::Version(version) => answer.is_none_or(|it| it.metadata.resource_version == *version),
+        Expectation::Allowed(_) => false,
         Expectation::Absent => answer.is_none(),
         Expectation::Empty => answer.and_then(|list| list.items).is_none_or(|items| items.is_empty()),
     }
@@ -188,7 +210,6 @@ fn record(recorder: &Recorder, notice: &Notice, detail: &str) {
 #[cfg(test)]
 mod tests {
     use k8s_openapi::api::{core::v1::Pod, rbac::v1::ClusterRole};
-    use serde_json::json;
 
     use super::*;
 

@@ -3,10 +3,15 @@
 use anyhow::bail;
 
 use crate::plan::Controller;
-use crate::{autoscaling, cluster, network, nodes, storage, workloads};
+use crate::{autoscaling, certificates, cluster, network, nodes, storage, workloads};
 
 pub(crate) const ALL: &[Controller] = &[
     autoscaling::AUTOSCALERS,
+    certificates::APPROVAL,
+    certificates::CLEANING,
+    certificates::CLUSTER_INFO_SIGNER,
+    certificates::SIGNING,
+    certificates::TOKEN_CLEANER,
     cluster::GARBAGE_COLLECTOR,
     cluster::NAMESPACE_DELETION,
     cluster::RESOURCE_QUOTAS,

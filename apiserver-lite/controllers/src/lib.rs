@@ -8,6 +8,7 @@
 mod apply;
 mod autoscaling;
 mod catalog;
+mod certificates;
 mod cluster;
 mod conditions;
 mod network;

@@ -8,6 +8,7 @@ use ipnet::IpNet;
 use jiff::SignedDuration;
 
 use crate::autoscaling::Tuning;
+use crate::certificates::{Signers, SigningOptions};
 use crate::network::{AddressRange, PodRange};
 
 /// The flags of `keelson controllers`.
@@ -25,6 +26,8 @@ pub struct Options {
     /// The certificates to publish in every namespace as kube-root-ca.crt
     #[arg(long, value_name = "FILE")]
     root_ca_file: Option<PathBuf>,
+    #[command(flatten)]
+    signing: SigningOptions,
     /// The pod addresses to divide among nodes, at most one range of each family
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     cluster_cidr: Vec<IpNet>,
@@ -58,6 +61,7 @@ pub struct Options {
 
 /// The options that decisions depend on, checked and loaded.
 pub(crate) struct Settings {
+    pub signers: Signers,
     pub root_ca: Option<String>,
     pub pod_ranges: Vec<PodRange>,
     pub load_balancer_pool: Vec<AddressRange>,
@@ -76,6 +80,7 @@ impl Options {
             ensure!(directory.starts_with('/'), "--local-path-dir must be an absolute path, not {directory:?}");
         }
         Ok(Settings {
+            signers: self.signing.load()?,
             root_ca: self.root_ca_file.as_deref().map(read_certificates).transpose()?,
             pod_ranges: PodRange::all(
                 &self.cluster_cidr,

@@ -149,6 +149,8 @@ pub(crate) enum Action {
     },
     /// A JSON merge patch to the `scale` subresource.
     Scale(Value),
+    /// A JSON merge patch to a certificate signing request's `approval` subresource.
+    Approve(Value),
     /// Replaces a namespace through its `finalize` subresource.
     Finalize(Value),
     /// Deletes every object of the target's kind in its namespace.
@@ -169,6 +171,8 @@ pub(crate) enum Expectation {
     Absent,
     /// The target's namespace holds nothing of its kind.
     Empty,
+    /// A SubjectAccessReview allows one of these specs.
+    Allowed(Vec<Value>),
 }
 
 impl Step {

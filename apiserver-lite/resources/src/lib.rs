@@ -8,6 +8,7 @@
 
 mod access;
 pub mod admission;
+pub mod bootstrap_token;
 mod catalog;
 mod check;
 mod custom;

@@ -1,5 +1,6 @@
 //! Who is asking: the subject of a client certificate, or the bearer of a token.
 
+pub(crate) mod bootstrap;
 pub(crate) mod impersonation;
 pub(crate) mod service_account;
 mod token_file;
@@ -67,6 +68,7 @@ pub(crate) enum Peer {
 pub(crate) struct Authenticator {
     clients: Option<Arc<dyn ClientCertVerifier>>,
     tokens: TokenFile,
+    takes_bootstrap_tokens: bool,
     pub(crate) issuer: Issuer,
 }
 
@@ -80,7 +82,7 @@ impl Authenticator {
         let key = &options.service_account_signing_key_file;
         let issuer = Issuer::new(options.service_account_issuer.clone(), tls::private_key(key)?.secret_der())
             .with_context(|| format!("cannot sign tokens with {}", key.display()))?;
-        Ok(Self { clients, tokens, issuer })
+        Ok(Self { clients, tokens, takes_bootstrap_tokens: options.enable_bootstrap_token_auth, issuer })
     }
 
     pub(crate) fn peer(&self, chain: Option<&[CertificateDer<'_>]>) -> Peer {
@@ -127,8 +129,9 @@ impl Authenticator {
     ) -> Result<(User, Vec<String>), TokenError> {
         let own = std::slice::from_ref(&self.issuer.url);
         let audiences = if audiences.is_empty() { own } else { audiences };
-        match self.tokens.user(token) {
-            Some(user) if audiences.contains(&self.issuer.url) => Ok((user.clone(), own.to_vec())),
+        let joining = || self.takes_bootstrap_tokens.then(|| bootstrap::bearer(store, token)).flatten();
+        match self.tokens.user(token).cloned().or_else(joining) {
+            Some(user) if audiences.contains(&self.issuer.url) => Ok((user, own.to_vec())),
             _ => self.issuer.verify(token, audiences, store, Timestamp::now().as_second()),
         }
     }

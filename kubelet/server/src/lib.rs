@@ -5,6 +5,7 @@
 //! the runtime's streaming server. The only state kept here is a cache of access decisions and the [`Metrics`].
 
 mod access;
+mod certificate;
 mod listener;
 mod logs;
 mod metrics;

@@ -17,6 +17,9 @@ pub struct ServerSettings {
     pub healthz_port: u16,
     pub tls_cert_file: PathBuf,
     pub tls_private_key_file: PathBuf,
+    /// The cluster issues the certificate, so its files may not be there yet.
+    #[serde(rename = "serverTLSBootstrap")]
+    pub server_tls_bootstrap: bool,
     /// Logs, exec, attach and port-forward.
     pub enable_debugging_handlers: bool,
     pub(crate) authentication: Authentication,
@@ -32,6 +35,7 @@ impl Default for ServerSettings {
             healthz_port: 10248,
             tls_cert_file: PathBuf::new(),
             tls_private_key_file: PathBuf::new(),
+            server_tls_bootstrap: false,
             enable_debugging_handlers: true,
             authentication: Authentication::default(),
             authorization: Authorization::default(),

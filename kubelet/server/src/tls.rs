@@ -12,8 +12,10 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
+use rustls::sign::CertifiedKey;
 use rustls::{RootCertStore, ServerConfig};
 
+use crate::certificate::FollowedFiles;
 use crate::{Error, ServerSettings};
 
 type Fallible<T> = Result<T, Box<dyn StdError>>;
@@ -27,13 +29,21 @@ pub(crate) fn configure(settings: &ServerSettings, root_dir: &Path, node_name: &
     }
     let authority = &settings.authentication.x509.client_ca_file;
     let verifier = client_verifier(authority).map_err(unusable("clientCAFile", authority))?;
-    let chain = certificates(&certificate).map_err(unusable("tlsCertFile", &certificate))?;
+    let files = FollowedFiles::new(certificate.clone(), key);
+    if !settings.server_tls_bootstrap {
+        files.refresh()?;
+    }
+    let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let builder = builder.map_err(|error| unusable("tlsCertFile", &certificate)(error.into()))?;
+    Ok(builder.with_client_cert_verifier(verifier).with_cert_resolver(Arc::new(files)))
+}
+
+pub(crate) fn certified_key(certificate: &Path, key: &Path) -> Result<CertifiedKey, Error> {
+    let chain = certificates(certificate).map_err(unusable("tlsCertFile", certificate))?;
     let with_key = || -> Fallible<_> {
-        let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-        let builder = builder.with_client_cert_verifier(verifier);
-        Ok(builder.with_single_cert(chain, PrivateKeyDer::from_pem_slice(&read_pem(&key)?)?)?)
+        Ok(CertifiedKey::from_der(chain, PrivateKeyDer::from_pem_slice(&read_pem(key)?)?, &provider())?)
     };
-    with_key().map_err(unusable("tlsPrivateKeyFile", &key))
+    with_key().map_err(unusable("tlsPrivateKeyFile", key))
 }
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but it is the one provider in this workspace")]

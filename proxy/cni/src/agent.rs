@@ -13,8 +13,9 @@ use kube::{Api, ResourceExt};
 use tracing::{info, warn};
 
 use crate::config::{DEFAULT_MTU, Maker, Network, Range, default_state_dir};
-use crate::netlink::Netlink;
-use crate::routes::{self, Member};
+use crate::netlink::{Link, Netlink};
+use crate::routes::{self, Encapsulation, Member, Paths};
+use crate::tunnel::{Tunnel, inner_mtu};
 
 /// How soon a failed change is retried, and a route that someone else deleted comes back.
 const REPAIR_PERIOD: Duration = Duration::from_secs(10);
@@ -33,13 +34,16 @@ pub struct Options {
     /// Whose CNI plugins the configuration names
     #[arg(long, value_name = "MAKER", default_value = "keelson")]
     plugins: Maker,
+    /// When pod traffic between nodes goes inside VXLAN, on UDP port 4789. All nodes must agree
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    encapsulation: Encapsulation,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = keelson_client::connect(options.kubeconfig.as_deref(), "keelson-network").await?;
     let mut events = keelson_client::watch(Api::<Node>::all(client), watcher::Config::default());
     let netlink = Netlink::open()?;
-    let mut nodes = Nodes::default();
+    let (mut nodes, mut tunnel) = (Nodes::default(), Tunnel::default());
     let mut repair = tokio::time::interval(REPAIR_PERIOD);
     loop {
         let changed = tokio::select! {
@@ -47,7 +51,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             _ = repair.tick() => true,
         };
         let Some(members) = nodes.listed.as_ref().filter(|_| changed) else { continue };
-        if let Err(error) = apply(&netlink, members, &options).await {
+        if let Err(error) = apply(&netlink, &mut tunnel, members, &options).await {
             warn!("the pod network is not up to date: {error:#}");
         }
     }
@@ -81,23 +85,58 @@ impl Nodes {
     }
 }
 
-async fn apply(netlink: &Netlink, members: &BTreeMap<String, Member>, options: &Options) -> anyhow::Result<()> {
-    let plan = routes::plan(members, options.node.as_deref(), &netlink.node_routes().await?);
+/// Removes the routes and the tunnel that an agent made.
+pub async fn withdraw(netlink: &Netlink) -> anyhow::Result<()> {
+    Tunnel::default().close(netlink).await?;
+    for route in netlink.node_routes().await? {
+        netlink.delete_node_route(route).await?;
+    }
+    Ok(())
+}
+
+async fn route(netlink: &Netlink, tunnel: &mut Tunnel, link: Option<&Link>, paths: &Paths) -> anyhow::Result<()> {
+    let plan = paths.plan(&netlink.node_routes().await?);
     // One unreachable node must not keep the others from being routed.
     for route in plan.delete {
         netlink.delete_node_route(route).await.unwrap_or_else(|error| warn!("{error}"));
     }
-    for route in plan.add {
-        netlink.add_node_route(route).await.unwrap_or_else(|error| warn!("{error} via {}", route.via));
+    if let Some(link) = link {
+        plan.add.iter().for_each(|route| tunnel.doubt(route.to, &paths.peers));
+        tunnel.lead_to(netlink, link, &paths.peers).await.unwrap_or_else(|error| warn!("{error}"));
     }
-    let own = options.node.as_ref().and_then(|name| members.get(name)).filter(|own| !own.pod_ranges.is_empty());
-    let Some(own) = own else { return Ok(()) };
-    let mtu = match own.addresses.first() {
-        Some(&address) => netlink.mtu_at(address).await?,
-        None => None,
-    };
+    for route in plan.add {
+        let link = link.filter(|_| route.via == route.to.addr());
+        netlink.add_node_route(route, link).await.unwrap_or_else(|error| warn!("{error} via {}", route.via));
+    }
+    Ok(())
+}
+
+async fn apply(
+    netlink: &Netlink,
+    tunnel: &mut Tunnel,
+    members: &BTreeMap<String, Member>,
+    options: &Options,
+) -> anyhow::Result<()> {
+    let paths = routes::paths(members, options.node.as_deref(), &netlink.networks().await?, options.encapsulation);
+    let own = options.node.as_ref().and_then(|name| members.get_key_value(name));
+    let (mut mtu, mut link) = (DEFAULT_MTU, None);
+    if let Some((name, own)) = own
+        && let Some(&address) = own.addresses.first()
+    {
+        mtu = netlink.mtu_at(address).await?.unwrap_or(mtu);
+        if paths.peers.is_empty() {
+            tunnel.close(netlink).await?;
+        } else {
+            // Pods that started before there was a tunnel learn its MTU from their node's ICMP errors.
+            mtu = inner_mtu(mtu, address);
+            let opened = tunnel.open(netlink, name, address, &own.pod_ranges, mtu).await;
+            link = opened.inspect_err(|error| warn!("nodes on other networks cannot be reached: {error}")).ok();
+        }
+    }
+    route(netlink, tunnel, link.as_ref(), &paths).await?;
+    let Some((_, own)) = own.filter(|(_, own)| !own.pod_ranges.is_empty()) else { return Ok(()) };
     let ranges = own.pod_ranges.iter().copied().map(Range::try_from).collect::<Result<_, _>>()?;
-    let network = Network { ranges, mtu: mtu.unwrap_or(DEFAULT_MTU), state_dir: default_state_dir() };
+    let network = Network { ranges, mtu, state_dir: default_state_dir() };
     let folder = &options.cni_conf_dir;
     publish(folder, &network.into_list(options.plugins))
         .with_context(|| format!("cannot write the CNI configuration in {}", folder.display()))

@@ -2,20 +2,24 @@
 
 use std::fs::File;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::AsRawFd;
 
 use futures::TryStreamExt;
 use ipnet::IpNet;
-use netlink_packet_route::address::AddressHeaderFlags;
-use netlink_packet_route::link::{InfoData, InfoVeth, LinkAttribute};
+use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags};
+use netlink_packet_route::link::{InfoData, InfoVeth, LinkAttribute, LinkFlags};
+use netlink_packet_route::neighbour::NeighbourFlags;
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteScope};
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns};
-use rtnetlink::{Handle, LinkBridge, LinkUnspec, LinkVeth, RouteMessageBuilder};
+use rtnetlink::{Handle, LinkBridge, LinkUnspec, LinkVeth, LinkVxlan, NeighbourAddRequest, RouteMessageBuilder};
 
 /// The routing protocol number that marks the routes between nodes, so that they can be told from anyone else's.
 const BETWEEN_NODES: RouteProtocol = RouteProtocol::Other(75);
+
+const VXLAN_ID: u32 = 75;
+const VXLAN_PORT: u16 = 4789;
 
 /// A netlink request that the kernel refused.
 #[derive(Debug, thiserror::Error)]
@@ -39,7 +43,7 @@ fn failed(step: String) -> impl FnOnce(rtnetlink::Error) -> Error {
 }
 
 /// An Ethernet address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Mac(pub [u8; 6]);
 
 impl std::fmt::Display for Mac {
@@ -54,6 +58,7 @@ pub struct Link {
     name: String,
     index: u32,
     pub mtu: u32,
+    pub(crate) is_up: bool,
 }
 
 /// One end of a veth pair that is to be made.
@@ -137,7 +142,8 @@ impl Netlink {
             LinkAttribute::Mtu(mtu) => Some(*mtu),
             _ => None,
         });
-        Ok(Link { name: name.into(), index: message.header.index, mtu: mtu.unwrap_or_default() })
+        let is_up = message.header.flags.contains(LinkFlags::Up);
+        Ok(Link { name: name.into(), index: message.header.index, mtu: mtu.unwrap_or_default(), is_up })
     }
 
     /// The MTU of the link that holds `address`, if any does.
@@ -166,6 +172,51 @@ impl Netlink {
         let bridge = LinkBridge::new(name).address(mac.0.into()).up().build();
         self.0.link().add(bridge).execute().await.map_err(failed(format!("add bridge {name}")))?;
         self.link(name).await
+    }
+
+    /// Makes a VXLAN link that sends only to the peers that it is told of.
+    pub async fn add_vxlan(&self, name: &str, mac: Mac, over_ipv6: bool, mtu: u32) -> Result<Link, Error> {
+        let link = LinkVxlan::new(name, VXLAN_ID).port(VXLAN_PORT).learning(false).address(mac.0.into()).mtu(mtu).up();
+        let link = if over_ipv6 { link.local6(Ipv6Addr::UNSPECIFIED) } else { link };
+        self.0.link().add(link.build()).execute().await.map_err(failed(format!("add VXLAN link {name}")))?;
+        self.link(name).await
+    }
+
+    /// The neighbour that gives `inner` its Ethernet address, and the entry that sends that to `outer`.
+    fn tunnel_peer(&self, link: &Link, inner: IpAddr, mac: Mac, outer: IpAddr) -> [NeighbourAddRequest; 2] {
+        let forwarding =
+            self.0.neighbours().add_bridge(link.index, &mac.0).destination(outer).flags(NeighbourFlags::Own);
+        [self.0.neighbours().add(link.index, inner).link_layer_address(&mac.0), forwarding]
+    }
+
+    pub(crate) async fn add_tunnel_peer(
+        &self,
+        link: &Link,
+        inner: IpAddr,
+        mac: Mac,
+        outer: IpAddr,
+    ) -> Result<(), Error> {
+        for entry in self.tunnel_peer(link, inner, mac, outer) {
+            entry.replace().execute().await.map_err(failed(format!("add the tunnel to {outer}")))?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn delete_tunnel_peer(
+        &self,
+        link: &Link,
+        inner: IpAddr,
+        mac: Mac,
+        outer: IpAddr,
+    ) -> Result<(), Error> {
+        for mut entry in self.tunnel_peer(link, inner, mac, outer) {
+            let deleted = self.0.neighbours().del(entry.message_mut().clone()).execute().await;
+            match deleted.map_err(failed(format!("delete the tunnel to {outer}"))) {
+                Err(error) if !error.is(Errno::ENOENT) => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     pub async fn join_bridge(&self, port: &Link, bridge: &Link) -> Result<(), Error> {
@@ -198,6 +249,27 @@ impl Netlink {
         request.execute().await.map_err(failed(format!("add address {address} to {}", link.name)))
     }
 
+    /// Deletes an address from whichever links hold it.
+    pub async fn delete_address(&self, address: IpAddr) -> Result<(), Error> {
+        let step = || format!("delete address {address}");
+        let held = self.0.address().get().set_address_filter(address).execute().try_collect::<Vec<_>>().await;
+        for message in held.map_err(failed(step()))? {
+            self.0.address().del(message).execute().await.map_err(failed(step()))?;
+        }
+        Ok(())
+    }
+
+    /// The networks that this host has an address on.
+    pub(crate) async fn networks(&self) -> Result<Vec<IpNet>, Error> {
+        let networks = self.0.address().get().execute().try_filter_map(|held| async move {
+            Ok(held.attributes.iter().find_map(|attribute| match attribute {
+                AddressAttribute::Address(address) => IpNet::new(*address, held.header.prefix_len).ok(),
+                _ => None,
+            }))
+        });
+        networks.try_collect().await.map_err(failed("list addresses".into()))
+    }
+
     /// Records a neighbour for good, so that a first packet waits for no address resolution.
     pub async fn add_neighbour(&self, link: &Link, address: IpAddr, mac: Mac) -> Result<(), Error> {
         let request = self.0.neighbours().add(link.index, address).link_layer_address(&mac.0).replace();
@@ -214,8 +286,13 @@ impl Netlink {
         self.replace(route.message()?, route.to).await
     }
 
-    pub(crate) async fn add_node_route(&self, route: Route) -> Result<(), Error> {
-        self.replace(route.message()?.protocol(BETWEEN_NODES), route.to).await
+    pub(crate) async fn add_node_route(&self, route: Route, tunnel: Option<&Link>) -> Result<(), Error> {
+        let message = route.message()?.protocol(BETWEEN_NODES);
+        let message = match tunnel {
+            Some(link) => message.output_interface(link.index).onlink(),
+            None => message,
+        };
+        self.replace(message, route.to).await
     }
 
     pub(crate) async fn delete_node_route(&self, route: Route) -> Result<(), Error> {

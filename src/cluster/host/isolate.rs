@@ -48,7 +48,7 @@ pub(super) fn isolate(layout: &Layout, spec: &Spec, host: Host) -> anyhow::Resul
 fn own_state(layout: &Layout, host: Host) -> anyhow::Result<()> {
     let cluster = File::open(&layout.root)?;
     for (name, place) in [("var-log", "/var/log"), ("var-lib", "/var/lib")] {
-        fs::create_dir(layout.host(host).join(name))?;
+        fs::create_dir_all(layout.host(host).join(name))?;
         bind(&layout.host(host).join(name), place.as_ref())?;
     }
     // That has hidden the cluster's own folder, which is still open.

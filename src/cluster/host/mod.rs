@@ -93,7 +93,13 @@ async fn connect(layout: &Layout, host: Host) -> anyhow::Result<UnixStream> {
     layout.require_up()?;
     anyhow::ensure!(layout.host(host).exists(), "this cluster has no {host}");
     let stream = UnixStream::connect(layout.control_socket(host)).await;
-    stream.with_context(|| format!("{host} is down ({} clears what is left of the cluster)", layout.command("down")))
+    stream.with_context(|| {
+        format!(
+            "{host} is down ({} brings a stopped cluster back, and {} clears it)",
+            layout.command("up"),
+            layout.command("down")
+        )
+    })
 }
 
 /// Returns once the request is carried out.

@@ -45,6 +45,8 @@ pub(in crate::cluster) async fn init(layout: &Layout, host: Host) -> anyhow::Res
         running: HashMap::new(),
         states: States::new(),
     };
+    // A kept cluster still has the last one.
+    let _ = fs::remove_file(layout.control_socket(host));
     let control = UnixListener::bind(layout.control_socket(host)).context("cannot open the control socket")?;
     loop {
         tokio::select! {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures::stream::{self, AbortHandle, LocalBoxStream, SelectAll, StreamExt};
 use k8s_openapi::api::autoscaling::v2::HorizontalPodAutoscaler;
+use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use k8s_openapi::api::{apps::v1 as apps, batch::v1 as batch, core::v1 as core};
 use k8s_openapi::api::{coordination::v1::Lease, discovery::v1::EndpointSlice, policy::v1::PodDisruptionBudget};
 use k8s_openapi::api::{rbac::v1::ClusterRole, storage::v1 as storage};
@@ -47,8 +48,8 @@ struct Source {
     decode: fn(&serde_json::Value) -> Rc<dyn Object>,
 }
 
-fn sources() -> [Source; 26] {
-    [
+fn sources() -> Vec<Source> {
+    vec![
         source::<core::ConfigMap>(),
         source::<core::Endpoints>(),
         source::<core::Namespace>(),
@@ -58,6 +59,7 @@ fn sources() -> [Source; 26] {
         source::<core::Pod>(),
         source::<core::ReplicationController>(),
         source::<core::ResourceQuota>(),
+        source::<core::Secret>(),
         source::<core::Service>(),
         source::<core::ServiceAccount>(),
         source::<apps::ControllerRevision>(),
@@ -67,6 +69,7 @@ fn sources() -> [Source; 26] {
         source::<apps::StatefulSet>(),
         source::<batch::CronJob>(),
         source::<batch::Job>(),
+        source::<CertificateSigningRequest>(),
         source::<ClusterRole>(),
         source::<EndpointSlice>(),
         source::<HorizontalPodAutoscaler>(),
@@ -108,9 +111,13 @@ fn trim(object: &mut dyn std::any::Any) {
     } else if let Some(core::Node { status: Some(status), .. }) = object.downcast_mut() {
         status.images = None;
     } else if let Some(map) = object.downcast_mut::<core::ConfigMap>()
-        && map.name() != crate::cluster::ROOT_CA_NAME
+        && ![crate::cluster::ROOT_CA_NAME, crate::certificates::CLUSTER_INFO].contains(&map.name())
     {
         (map.data, map.binary_data, map.metadata.annotations) = (None, None, None);
+    } else if let Some(secret) = object.downcast_mut::<core::Secret>()
+        && secret.type_.as_deref() != Some(keelson_resources::bootstrap_token::SECRET_TYPE)
+    {
+        (secret.data, secret.metadata.annotations) = (None, None);
     }
 }
 

@@ -19,7 +19,7 @@ use crate::Settings;
 use crate::catalog::ALL;
 use crate::network::PodRange;
 use crate::observe::{Key, Observation, Watches, World, decode};
-use crate::plan::{Action, Outcome, Pass, Plan, Step};
+use crate::plan::{Action, Expectation, Outcome, Pass, Plan, Step};
 use crate::questions::{self, Answers};
 use crate::values::after;
 
@@ -54,6 +54,7 @@ impl Default for Cluster {
         }
         let cidrs = ["10.244.0.0/16", "fd00:244::/56"].map(|cidr| cidr.parse().unwrap());
         let settings = Settings {
+            signers: Default::default(),
             root_ca: Some("PEM".into()),
             pod_ranges: PodRange::all(&cidrs, 24, 64).unwrap(),
             load_balancer_pool: Vec::new(),
@@ -282,7 +283,10 @@ impl Cluster {
                     break;
                 }
                 if !self.store.perform(&step.target, &step.action, self.now) {
-                    self.enqueue(task.clone());
+                    // A refused review would only be refused again.
+                    if !matches!(step.action, Action::Expect(Expectation::Allowed(_))) {
+                        self.enqueue(task.clone());
+                    }
                     break;
                 }
                 self.events.extend(step.on_success.as_ref().map(|notice| notice.reason.clone()));

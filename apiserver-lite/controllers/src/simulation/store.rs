@@ -34,7 +34,12 @@ impl Store {
             Action::Scale(patch) => meets(&patch["metadata"]).map(|old| patched(old, patch, false)),
             Action::Delete { options, .. } => meets(&options["preconditions"]).map(|old| deleted(old, options, now)),
             Action::Finalize(body) => meets(&body["metadata"]).map(|_| body.clone()),
+            Action::Approve(patch) => meets(&patch["metadata"]).map(|old| patched(old, patch, true)),
             Action::DeleteAll => return true,
+            // A group has the right to the subresource that it is named after.
+            Action::Expect(Expectation::Allowed(reviews)) => {
+                return reviews.iter().any(|review| review["groups"][0] == review["resourceAttributes"]["subresource"]);
+            }
             Action::Expect(Expectation::Version(version)) => {
                 return old.is_none() || meets(&json!({"resourceVersion": version})).is_some();
             }

@@ -23,7 +23,6 @@ pub(crate) static REQUEST: Rules = Rules {
     update,
     validate,
     validate_part: status,
-    warnings: |_| vec!["Keelson's controllers sign no certificates: this request needs a signer of your own".into()],
     selectable: &[Selectable::path("spec.signerName")],
     columns: &[
         AGE,

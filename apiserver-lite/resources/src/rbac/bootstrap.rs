@@ -17,7 +17,7 @@ const STORAGE: &str = "storage.k8s.io";
 
 /// Every default role and binding. The aggregating roles already hold the rules that they gather.
 pub fn bootstrap() -> Vec<Value> {
-    [for_people(), for_everyone(), for_components(), for_add_ons()].concat()
+    [for_people(), for_everyone(), for_components(), for_add_ons(), for_certificates()].concat()
 }
 
 fn for_people() -> Vec<Value> {
@@ -161,6 +161,8 @@ fn controllers() -> Vec<Value> {
         allow("create", DISCOVERY, "endpointslices"),
         allow("create", STORAGE, "storageclasses volumeattachments"),
         allow("escalate", GROUP, "clusterroles"),
+        allow("create", "authorization.k8s.io", "subjectaccessreviews"),
+        named("kubernetes.io/*", allow("approve sign", CERTIFICATES, "signers")),
     ]
 }
 
@@ -228,6 +230,19 @@ fn for_add_ons() -> Vec<Value> {
         ),
         reader,
     ]
+}
+
+/// Bound to nobody. Whoever holds one of the first kind has such requests approved for them.
+fn for_certificates() -> Vec<Value> {
+    let automatic = ["nodeclient", "selfnodeclient", "selfnodeserver"].map(|kind| {
+        let rule = allow("create", CERTIFICATES, &format!("certificatesigningrequests/{kind}"));
+        role(&format!("system:{CERTIFICATES}:certificatesigningrequests:{kind}"), vec![rule])
+    });
+    let approvers = ["kube-apiserver-client", "kube-apiserver-client-kubelet", "kubelet-serving"].map(|signer| {
+        let rule = named(&format!("kubernetes.io/{signer}"), allow("approve", CERTIFICATES, "signers"));
+        role(&format!("system:{CERTIFICATES}:{signer}-approver"), vec![rule])
+    });
+    [automatic, approvers].concat()
 }
 
 fn words(text: &str) -> Vec<&str> {
