@@ -71,10 +71,11 @@ fn a_load_balancer_address_is_reached_from_outside_and_moves_when_its_node_fails
     assert_eq!(cluster.get(&format!("{SERVICES}/foreign"))["status"], json!({"loadBalancer": {}}));
 
     // A node that has lost only the API still hears the link, and must give way.
-    cluster.on(&first, "ip route add blackhole 10.99.0.1");
+    let first_ip = if first == "node-1" { "10.99.0.11" } else { "10.99.0.12" };
+    cluster.on("control-plane", &format!("ip route add blackhole {first_ip}"));
     moves_to(&cluster, second);
     eventually(|| cluster.succeeds(&["logs", "network", "--node", &first]), |log| log.contains("leaving 10.99.0.150"));
-    cluster.on(&first, "ip route delete blackhole 10.99.0.1");
+    cluster.on("control-plane", &format!("ip route delete blackhole {first_ip}"));
 
     cluster.on(second, "ip link set eth0 down");
     moves_to(&cluster, &first);
