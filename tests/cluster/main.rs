@@ -8,6 +8,8 @@ mod autoscaling;
 mod bad_input;
 mod bench;
 mod chaos;
+mod csi;
+mod devices;
 mod egress;
 mod fixture;
 #[path = "../../src/image.rs"]
@@ -15,6 +17,7 @@ mod image;
 mod kubelet;
 mod lifecycle;
 mod machines;
+mod plugin_host;
 mod pods;
 mod pulls;
 mod traffic;

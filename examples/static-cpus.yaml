@@ -1,0 +1,5 @@
+# Kubelet settings for exclusive CPUs: keelson kubelet --config examples/static-cpus.yaml
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+cpuManagerPolicy: static
+reservedSystemCPUs: "0"
