@@ -8,6 +8,7 @@ use futures::FutureExt;
 use http::StatusCode;
 use k8s_openapi::api::core::v1::ObjectReference;
 use keelson_client::Recorder;
+use keelson_policy::Policies;
 use kube::Api;
 use tokio::sync::{mpsc, oneshot};
 
@@ -45,16 +46,23 @@ pub(crate) async fn run(config: Config) -> Result<()> {
         }
     }
 
+    let policies = Policies::new(keelson_policy::Options {
+        node_name: name.clone(),
+        enabled: config.network_policy,
+        cluster_dns: config.cluster_dns.clone(),
+    });
+    let enforce = policies.clone().run(client.clone(), recorder.clone());
+
     let dataplanes = Dataplanes::of_this_node(&config);
     let engine = Engine::new(config, dataplanes, health.clone(), engine_outputs);
     let (finished, outcome) = oneshot::channel();
     let thread = std::thread::Builder::new().name("engine".into());
     thread.spawn(move || finished.send(engine.run(&engine_inputs))).context("cannot start a thread")?;
 
-    let own_node = OwnNode::new(Api::all(client.clone()), name.clone(), inputs.clone(), health.clone());
+    let own_node = OwnNode::new(Api::all(client.clone()), name.clone(), inputs.clone(), health.clone(), policies);
     let observer = Observer { client, recorder: recorder.clone(), inputs };
     let deliver = deliver(outputs, &name, &recorder, HealthChecks::new(health), reports);
-    let around = Box::pin(async { tokio::join!(observer.run(&name), own_node.run(node_reports), deliver) });
+    let around = Box::pin(async { tokio::join!(observer.run(&name), own_node.run(node_reports), deliver, enforce) });
     tokio::select! {
         outcome = outcome => outcome.context("the engine panicked")?,
         _ = around => Ok(()),

@@ -3,6 +3,7 @@
 //! `observe` and `node` turn watches into small inputs for the `engine`, a thread that owns the rest. There the `model`
 //! works out which frontends changed, without I/O, and `dataplanes` carries the changes to the kernel, repairs it, and
 //! switches modes. The `commands` reach a running proxy as every component does, through the API: see `query`.
+//! NetworkPolicy runs beside all that, in `keelson_policy`.
 
 mod addresses;
 mod commands;
@@ -43,7 +44,7 @@ pub async fn run(options: Options, local_kubeconfig: PathBuf) -> anyhow::Result<
     let config = config::Config::resolve(options.flags)?;
     match options.command {
         Some(command) => commands::run(command, config, local_kubeconfig).await,
-        None if config.cleanup => dataplanes::Dataplanes::of_this_node(&config).cleanup(),
+        None if config.cleanup => commands::cleanup(&config),
         None => daemon::run(config).await,
     }
 }

@@ -10,6 +10,7 @@ use futures::StreamExt;
 use k8s_openapi::api::core::v1::Node;
 use keelson_client::Backoff;
 use keelson_dataplane::Mode;
+use keelson_policy::Policies;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher::{Config, Event};
 use kube::{Api, ResourceExt};
@@ -20,7 +21,8 @@ use crate::engine::Input;
 use crate::health::Health;
 use crate::model::NodeFacts;
 use crate::query::{
-    ANSWER_PREFIX, Answer, DRAINING_ANNOTATION, LONGEST_ANSWER, MODE_ANNOTATION, QUERY_PREFIX, WANTED_ANNOTATION,
+    ANSWER_PREFIX, Answer, DRAINING_ANNOTATION, LONGEST_ANSWER, MODE_ANNOTATION, PolicyQuery, QUERY_PREFIX,
+    WANTED_ANNOTATION,
 };
 
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
@@ -68,6 +70,7 @@ pub(crate) struct OwnNode {
     name: String,
     inputs: Sender<Input>,
     health: Arc<Health>,
+    policies: Policies,
     /// The annotations as last seen. `None` while the Node does not exist.
     seen: Option<BTreeMap<String, String>>,
     listed: bool,
@@ -80,12 +83,19 @@ pub(crate) struct OwnNode {
 }
 
 impl OwnNode {
-    pub(crate) fn new(nodes: Api<Node>, name: String, inputs: Sender<Input>, health: Arc<Health>) -> Self {
+    pub(crate) fn new(
+        nodes: Api<Node>,
+        name: String,
+        inputs: Sender<Input>,
+        health: Arc<Health>,
+        policies: Policies,
+    ) -> Self {
         Self {
             nodes,
             name,
             inputs,
             health,
+            policies,
             seen: None,
             listed: false,
             status: Annotations::new(),
@@ -144,11 +154,16 @@ impl OwnNode {
             if key.starts_with(ANSWER_PREFIX) {
                 self.answers_seen.entry(key.clone()).or_insert_with(Instant::now);
             } else if let Some(id) = key.strip_prefix(QUERY_PREFIX).filter(|_| self.taken.insert(key.clone())) {
-                match serde_json::from_str(text) {
-                    Ok(query) => self.send(Input::Query { id: id.into(), query }),
-                    Err(error) => self.queue_answer(id, &Err(format!("the proxy does not know this query: {error}"))),
-                }
+                self.take_query(id, text);
             }
+        }
+    }
+
+    fn take_query(&mut self, id: &str, text: &str) {
+        match (serde_json::from_str(text), serde_json::from_str(text)) {
+            (Ok(query), _) => self.send(Input::Query { id: id.into(), query }),
+            (_, Ok(PolicyQuery::Judge(legs))) => self.queue_answer(id, &Ok(json!(self.policies.judge(&legs)))),
+            (Err(error), _) => self.queue_answer(id, &Err(format!("the proxy does not know this query: {error}"))),
         }
     }
 

@@ -40,6 +40,14 @@ pub(crate) enum Query {
     },
 }
 
+/// Not for the engine, which knows nothing of policies.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum PolicyQuery {
+    /// Answered with a [`keelson_policy::Judgement`].
+    Judge(Vec<keelson_policy::Leg>),
+}
+
 pub(crate) type Answer = Result<serde_json::Value, String>;
 
 #[derive(Debug, Serialize, Deserialize)]

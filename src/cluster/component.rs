@@ -164,6 +164,7 @@ impl Site<'_> {
     }
 
     fn proxy(&self, own: Invocation) -> Invocation {
+        let own = own.flag("cluster-dns", Host::ControlPlane.ip(Family::V4).to_string());
         let program = match (&self.spec.kube_proxy, self.unified_cgroup) {
             // The size of the conntrack table is the whole machine's, and so not the cluster's to set.
             (Some(upstream), _) => {

@@ -1,4 +1,4 @@
-//! Builds the committed BPF object from `ebpf/programs`, or checks that it is what the sources give.
+//! Builds the committed BPF objects from `ebpf/programs`, or checks that they are what the sources give.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,10 +9,11 @@ use anyhow::{Context, Result, ensure};
 use crate::shell;
 
 const TARGET: &str = "bpfel-unknown-none";
+const OBJECTS: [&str; 2] = ["programs", "policy"];
 
 #[derive(clap::Args, Debug)]
 pub(crate) struct Options {
-    /// Check the format and lints, and compare a fresh build with the committed object instead of replacing it
+    /// Check the format and lints, and compare a fresh build with the committed objects instead of replacing them
     #[arg(long)]
     check: bool,
     /// The `library` folder of rust-src, if the toolchain does not have that component
@@ -26,14 +27,18 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         shell::run(shell::cargo().args(["fmt", "--check"]).current_dir(&build.workspace))?;
         shell::run(build.cargo("clippy").args(["--", "--deny", "warnings"]))?;
     }
-    let object = build.object()?;
-    let committed = shell::root().join("ebpf/programs.o");
+    shell::run(&mut build.cargo("build"))?;
+    OBJECTS.into_iter().try_for_each(|name| deliver(name, &build.object(name)?, options))
+}
+
+fn deliver(name: &str, object: &[u8], options: &Options) -> Result<()> {
+    let committed = shell::root().join(format!("ebpf/{name}.o"));
     if options.check {
         let same = fs::read(&committed).with_context(|| format!("cannot read {}", committed.display()))? == object;
         ensure!(same, "{} is not what its sources give: run `cargo xtask bpf` and commit it", committed.display());
         println!("{} matches its sources", committed.display());
     } else {
-        fs::write(&committed, &object).with_context(|| format!("cannot write {}", committed.display()))?;
+        fs::write(&committed, object).with_context(|| format!("cannot write {}", committed.display()))?;
         println!("wrote {} ({} bytes)", committed.display(), object.len());
     }
     Ok(())
@@ -80,10 +85,9 @@ impl Build {
         command
     }
 
-    /// Builds the programs, and returns them with BTF but without DWARF.
-    fn object(&self) -> Result<Vec<u8>> {
-        shell::run(&mut self.cargo("build"))?;
-        let built = self.workspace.join("target").join(TARGET).join("release/programs");
+    /// What was built, with BTF but without DWARF.
+    fn object(&self, name: &str) -> Result<Vec<u8>> {
+        let built = self.workspace.join("target").join(TARGET).join("release").join(name);
         let stripped = built.with_extension("o");
         shell::run(Command::new("llvm-objcopy-22").arg("--strip-debug").args([&built, &stripped]))?;
         fs::read(&stripped).with_context(|| format!("cannot read {}", stripped.display()))

@@ -212,7 +212,7 @@ fn ip(address: Address) -> IpAddr {
 }
 
 /// The network, and its length within the 128 bits of an [`Address`].
-fn prefix(net: &IpNet) -> (Address, u32) {
+pub(crate) fn prefix(net: &IpNet) -> (Address, u32) {
     (address(net.network()), u32::from(128 - net.max_prefix_len() + net.prefix_len()))
 }
 

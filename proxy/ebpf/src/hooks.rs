@@ -67,7 +67,7 @@ pub(crate) fn detach_all(pins: &Pins) -> Result<()> {
     Ok(())
 }
 
-fn detach(pin: &Path) -> Result<()> {
+pub(crate) fn detach(pin: &Path) -> Result<()> {
     let attempt = || sys::open_pinned(pin)?.map_or(Ok(()), |link| unpin(&Link(link), pin));
     attempt().step(|| format!("detach {}", pin.display()))
 }

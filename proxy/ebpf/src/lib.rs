@@ -3,10 +3,13 @@
 //! A frontend becomes map entries in `encode`, and `table` swaps them into the kernel. `pins` loads the programs and
 //! keeps all of it alive between processes, and `hooks` attaches them. Meanwhile one thread, the `keeper`, hooks each
 //! link that `links` reports, and has `expiry` remove idle flows.
+//!
+//! The [`filter`] that enforces NetworkPolicy stands apart from all that, and works beside any mode.
 
 mod dataplane;
 mod encode;
 mod expiry;
+pub mod filter;
 mod hooks;
 mod keeper;
 mod links;

@@ -1,5 +1,7 @@
 //! The pinned maps that the proxy reads and writes.
 
+use std::os::fd::OwnedFd;
+
 use keelson_dataplane::Result;
 use keelson_ebpf::{
     Clients, Endpoint, Flow, Member, Node, Pair, Prefix, Range, Service, Slot, Totals, Tuple, Visit, Visitor,
@@ -51,7 +53,11 @@ pub(crate) struct Map<K, V> {
 
 impl<K: Plain, V: Plain> Map<K, V> {
     fn open(pins: &Pins, name: &'static str) -> Result<Self> {
-        let raw = RawMap::new(pins.open_map(name)?).step(|| format!("open the map `{name}`"))?;
+        Self::new(name, pins.open_map(name)?)
+    }
+
+    pub(crate) fn new(name: &'static str, fd: OwnedFd) -> Result<Self> {
+        let raw = RawMap::new(fd).step(|| format!("open the map `{name}`"))?;
         Ok(Self { name, raw })
     }
 

@@ -162,16 +162,16 @@ fn verify(program: &mut Program) -> Result<(), ProgramError> {
     }
 }
 
-fn open(path: &Path) -> Result<OwnedFd> {
+pub(crate) fn open(path: &Path) -> Result<OwnedFd> {
     let found = sys::open_pinned(path).and_then(|fd| fd.ok_or_else(|| io::ErrorKind::NotFound.into()));
     found.step(|| format!("open {}", path.display()))
 }
 
-fn make(folder: &Path) -> Result<()> {
+pub(crate) fn make(folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).step(|| format!("make {}", folder.display()))
 }
 
-fn remove(folder: &Path) -> Result<()> {
+pub(crate) fn remove(folder: &Path) -> Result<()> {
     match fs::remove_dir_all(folder) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         result => result.step(|| format!("remove {}", folder.display())),

@@ -28,6 +28,6 @@ pub(crate) fn check(config: &Config) -> Result<()> {
         .or_else(|error| missing(format!("the bpf system call fails ({error}); run the proxy as root")))
 }
 
-fn lies_on(path: &Path, kind: FsType) -> bool {
+pub(crate) fn lies_on(path: &Path, kind: FsType) -> bool {
     statfs(path).is_ok_and(|found| found.filesystem_type() == kind)
 }

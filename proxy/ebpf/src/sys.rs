@@ -1,23 +1,26 @@
-//! The `bpf` system call, for objects known only by their pins. aya loads the programs; it can neither read a map in
-//! batches nor change the program behind every kind of pinned link.
+//! The `bpf` system call, for objects known only by their pins. aya loads the dataplane's programs; it cannot read a map
+//! in batches, change the program behind every kind of pinned link, or load a netfilter program.
 
 #![allow(unsafe_code)]
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::io;
 use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use aya_obj::generated::bpf_insn;
 use keelson_ebpf as layout;
 
 #[derive(Clone, Copy)]
 enum Command {
+    MapCreate = 0,
     MapLookup = 1,
     MapUpdate = 2,
     MapDelete = 3,
     MapNextKey = 4,
+    ProgramLoad = 5,
     Pin = 6,
     OpenPinned = 7,
     Run = 10,
@@ -88,6 +91,43 @@ pub(crate) fn run<T: Plain>(program: &OwnedFd, packet: &T) -> io::Result<()> {
     unsafe { bpf(Command::Run, &mut attributes) }.map(drop)
 }
 
+pub(crate) fn create_map(map: &aya_obj::Map) -> io::Result<OwnedFd> {
+    let mut attributes =
+        [both(map.map_type(), map.key_size()), both(map.value_size(), map.max_entries()), map.map_flags().into()];
+    // SAFETY: there is no address, and the result is a new descriptor.
+    unsafe { bpf(Command::MapCreate, &mut attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+const NETFILTER_ATTACHMENT: u32 = 45;
+
+/// If the verifier refuses the program, the error has the end of what it says.
+pub(crate) fn load_netfilter_program(instructions: &[bpf_insn], license: &CStr) -> io::Result<OwnedFd> {
+    const NETFILTER_PROGRAM: u32 = 32;
+    let load = |log: &mut [u8]| {
+        let mut attributes = [
+            both(NETFILTER_PROGRAM, instructions.len() as u32),
+            address(instructions.as_ptr()),
+            address(license.as_ptr()),
+            both((!log.is_empty()).into(), log.len() as u32),
+            if log.is_empty() { 0 } else { address(log.as_mut_ptr()) },
+            0,
+            u64::from_le_bytes(*b"keelson_"),
+            u64::from_le_bytes(*b"policy\0\0"),
+            both(0, NETFILTER_ATTACHMENT),
+        ];
+        // SAFETY: the kernel reads the instructions and a C string, and writes within `log`. The result is a new
+        // descriptor.
+        unsafe { bpf(Command::ProgramLoad, &mut attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
+    };
+    load(&mut []).or_else(|error| {
+        let mut log = [0; 1024];
+        load(&mut log).map_err(|_| {
+            let said = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+            io::Error::new(error.kind(), format!("{error} {}", said.trim()))
+        })
+    })
+}
+
 /// A program's attachment to a hook.
 pub(crate) struct Link(pub(crate) OwnedFd);
 
@@ -95,6 +135,15 @@ impl Link {
     /// `target` is a cgroup's descriptor or a network link's index.
     pub(crate) fn create(program: BorrowedFd, target: u32, attach_type: u32) -> io::Result<Self> {
         let mut attributes = [both(number(&program), target), attach_type.into()];
+        // SAFETY: there is no address, and the result is a new descriptor.
+        unsafe { bpf(Command::LinkCreate, &mut attributes).map(|fd| Self(OwnedFd::from_raw_fd(fd))) }
+    }
+
+    /// In the calling thread's network namespace. The kernel puts fragments together for as long as the link lasts.
+    pub(crate) fn to_netfilter(program: &OwnedFd, family: u32, hook: u32, priority: u32) -> io::Result<Self> {
+        const DEFRAGMENT: u32 = 1;
+        let mut attributes =
+            [number(program).into(), NETFILTER_ATTACHMENT.into(), both(family, hook), both(priority, DEFRAGMENT)];
         // SAFETY: there is no address, and the result is a new descriptor.
         unsafe { bpf(Command::LinkCreate, &mut attributes).map(|fd| Self(OwnedFd::from_raw_fd(fd))) }
     }
@@ -132,6 +181,10 @@ macro_rules! plain {
 plain!(
     Clients, Endpoint, Expiry, Flow, Member, Node, Pair, Prefix, Range, Service, Slot, Totals, Tuple, Visit, Visitor
 );
+// SAFETY: `keelson_ebpf` promises this of its types.
+unsafe impl Plain for layout::policy::Grant {}
+// SAFETY: as above.
+unsafe impl Plain for layout::policy::Subject {}
 // SAFETY: an integer.
 unsafe impl Plain for u32 {}
 

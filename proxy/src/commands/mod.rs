@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Node;
 use keelson_dataplane::{FrontendKey, Mode, Protocol};
+use keelson_dataplane_ebpf::filter::Filter;
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -38,7 +39,7 @@ pub(crate) enum Command {
         #[arg(long)]
         node: Option<String>,
     },
-    /// Show where a connection would go, why, and the kernel entries that do it
+    /// Show where a connection would go, why, the policies that allow or drop it, and the kernel's entries
     Explain {
         #[arg(value_name = "ADDRESS:PORT")]
         address: SocketAddr,
@@ -93,8 +94,13 @@ pub(crate) async fn run(command: Command, config: Config, local_kubeconfig: Path
             })
         }
         Command::Verify { node, output } => verify(&connect.await?, node.as_deref(), output).await,
-        Command::Cleanup => Dataplanes::of_this_node(&config).cleanup(),
+        Command::Cleanup => cleanup(&config),
     }
+}
+
+pub(crate) fn cleanup(config: &Config) -> Result<()> {
+    let (modes, filter) = (Dataplanes::of_this_node(config).cleanup(), Filter::default().remove());
+    modes.and(filter.context("cannot clean up the policy filter"))
 }
 
 fn modes(nodes: &[Node]) -> String {

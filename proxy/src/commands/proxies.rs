@@ -8,10 +8,11 @@ use k8s_openapi::api::core::v1::Node;
 use kube::api::ListParams;
 use kube::runtime::watcher::Event;
 use kube::{Api, Client, ResourceExt};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::node::{Annotations, annotate, watch};
-use crate::query::{ANSWER_PREFIX, Answer, MODE_ANNOTATION, QUERY_PREFIX, Query};
+use crate::query::{ANSWER_PREFIX, Answer, MODE_ANNOTATION, QUERY_PREFIX};
 
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -48,7 +49,7 @@ impl Proxies {
         written.map(drop).with_context(|| format!("cannot annotate the node {node}"))
     }
 
-    pub(super) async fn ask<T: DeserializeOwned>(&self, node: &str, query: &Query) -> Result<T> {
+    pub(super) async fn ask<T: DeserializeOwned>(&self, node: &str, query: &impl Serialize) -> Result<T> {
         self.ask_with(node, query, Annotations::new(), PATIENCE).await
     }
 
@@ -56,7 +57,7 @@ impl Proxies {
     pub(super) async fn ask_with<T: DeserializeOwned>(
         &self,
         node: &str,
-        query: &Query,
+        query: &impl Serialize,
         mut annotations: Annotations,
         patience: Duration,
     ) -> Result<T> {

@@ -2,6 +2,7 @@
 
 use keelson_dataplane::{Balancing, Client, Frontend, Masquerade, Mode, Target};
 
+use super::explain::Explained;
 use crate::model::{Decision, Kind, Outcome};
 use crate::query::{Difference, Explanation, LONGEST_LIST, Verification};
 
@@ -60,11 +61,16 @@ pub(super) fn verification(found: &Verification) -> String {
     lines.join("\n")
 }
 
-pub(super) fn explanation(found: &Explanation) -> String {
+pub(super) fn explanation(Explained { service: found, network_policy }: &Explained) -> String {
     let mut lines = vec![format!("{} on {}, in {} mode", found.frontend, found.node, found.mode)];
     match &found.decision {
         Some(decision) => lines.extend(decided(found, decision)),
         None => lines.push("No service or host port is there: the packet is routed as it is.".into()),
+    }
+    if !network_policy.rulings.is_empty() || !network_policy.caveats.is_empty() {
+        lines.push("NetworkPolicy:".into());
+        lines.extend(network_policy.rulings.iter().map(|ruling| format!("  {ruling}")));
+        lines.extend(network_policy.caveats.iter().map(|caveat| format!("  note: {caveat}")));
     }
     if found.decision.is_some() || !found.kernel.is_empty() {
         lines.push(format!("Kernel:    {} the API", if found.kernel_agrees { "agrees with" } else { "DIFFERS from" }));

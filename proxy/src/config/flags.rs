@@ -1,6 +1,6 @@
 //! The command line, in kube-proxy's spelling.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -39,6 +39,12 @@ pub(crate) struct Flags {
     /// Masquerade what pods send out of the cluster CIDR [default: true]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub(super) masquerade_egress: Option<bool>,
+    /// Enforce NetworkPolicy; turn it off where the network plugin does that [default: true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub(super) network_policy: Option<bool>,
+    /// DNS servers that are not pods: a NetworkPolicy that allows the kube-dns pods allows these on port 53
+    #[arg(long, value_name = "IP", value_delimiter = ',')]
+    pub(super) cluster_dns: Vec<IpAddr>,
     /// The node addresses that serve node ports: ranges, or `primary` [default: all but loopback]
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     pub(super) nodeport_addresses: Option<Vec<String>>,

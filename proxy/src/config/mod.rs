@@ -3,7 +3,7 @@
 mod file;
 mod flags;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -23,6 +23,8 @@ pub(crate) struct Config {
     pub(crate) cgroup_path: PathBuf,
     pub(crate) ipvs_scheduler: Scheduler,
     pub(crate) model: Options,
+    pub(crate) network_policy: bool,
+    pub(crate) cluster_dns: Vec<IpAddr>,
     pub(crate) audit_period: Duration,
     pub(crate) healthz_address: Option<SocketAddr>,
     pub(crate) metrics_address: Option<SocketAddr>,
@@ -60,6 +62,8 @@ impl Config {
                 masquerade_egress: flags.masquerade_egress.unwrap_or(true),
                 node_port_addresses: node_port_addresses(&given!(nodeport_addresses).unwrap_or_default())?,
             },
+            network_policy: flags.network_policy.unwrap_or(true),
+            cluster_dns: flags.cluster_dns,
             audit_period: period.unwrap_or(Duration::from_secs(30)).min(24 * HOUR),
             healthz_address: given!(healthz_bind_address).map_or(Some(([0; 4], 10256).into()), |given| given.0),
             metrics_address: given!(metrics_bind_address).map_or(Some(([127, 0, 0, 1], 10249).into()), |given| given.0),

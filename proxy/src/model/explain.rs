@@ -24,6 +24,9 @@ pub(crate) struct Decision {
     pub(crate) balancing: Balancing,
     pub(crate) source_rewritten: bool,
     pub(crate) source_reason: String,
+    /// Whether it is rewritten whichever backend is picked.
+    #[serde(default)]
+    pub(crate) masqueraded: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,6 +81,7 @@ impl Model {
             balancing: claim.frontend.balancing,
             source_rewritten,
             source_reason: source_reason.into(),
+            masqueraded: claim.frontend.masquerade.applies_to(client),
         })
     }
 

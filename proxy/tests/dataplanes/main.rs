@@ -39,6 +39,7 @@ mod flows;
 mod ipvs;
 mod lab;
 mod lifecycle;
+mod policy;
 mod programs;
 mod services;
 mod wire;

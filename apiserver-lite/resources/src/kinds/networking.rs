@@ -39,8 +39,6 @@ pub(crate) static INGRESS_CLASS: Rules = Rules {
 pub(crate) static POLICY: Rules = Rules {
     default: default_policy,
     validate: |policy| validate_policy(&policy.field("spec")),
-    // Charts create policies by default, so refusing them would refuse the chart; but nobody should feel protected.
-    warnings: |_| vec!["Keelson's pod network does not enforce NetworkPolicy: this object restricts no traffic".into()],
     columns: &[computed("Pod-Selector", |row| selector_text(row, "spec.podSelector")).or(NONE), AGE],
     ..Rules::GENERATIONAL
 };

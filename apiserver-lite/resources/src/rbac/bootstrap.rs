@@ -191,11 +191,11 @@ fn volume_scheduler() -> Vec<Value> {
 fn proxy() -> Vec<Value> {
     vec![
         events(),
-        // Pods are read for their host ports.
-        allow("list watch", "", "endpoints pods services"),
+        // Pods are read for their host ports, and with namespaces for network policies.
+        allow("list watch", "", "endpoints namespaces pods services"),
         // Admission holds the patch to the proxy's own annotations.
         allow("get list patch watch", "", "nodes"),
-        allow("list watch", NETWORKING, "servicecidrs"),
+        allow("list watch", NETWORKING, "networkpolicies servicecidrs"),
         allow("list watch", DISCOVERY, "endpointslices"),
     ]
 }

@@ -1,0 +1,237 @@
+//! The task that keeps the kernel's filter in step with the model, and says so when it cannot.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::ObjectReference;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use keelson_client::{Backoff, Recorder};
+use keelson_dataplane_ebpf::filter::{Filter, RuleId};
+use kube::api::ListParams;
+use kube::{Api, Client};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::Options;
+use crate::model::{Input, Leg, Model, Ruling};
+use crate::observe::{self, Inputs};
+use crate::pod::Name;
+
+/// How often the filter is checked for damage, and offered again what it had no room for.
+const ROUND: Duration = Duration::from_secs(3);
+const PERMISSION_RETRY: Duration = Duration::from_secs(10);
+
+/// A node's answer about some connections.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Judgement {
+    /// What the policies say.
+    pub rulings: Vec<Ruling>,
+    /// Where this node does otherwise.
+    pub caveats: Vec<String>,
+}
+
+/// The enforcement on this node. Its clones share it.
+#[derive(Clone)]
+pub struct Policies {
+    options: Arc<Options>,
+    state: Arc<Mutex<State>>,
+}
+
+struct State {
+    model: Model,
+    /// Why the filter as a whole is not in step.
+    problem: Option<String>,
+    /// What was last reported of each policy.
+    faults: BTreeMap<Name, String>,
+}
+
+impl Policies {
+    pub fn new(options: Options) -> Self {
+        let state = State {
+            model: Model::new(&options.node_name, &options.cluster_dns),
+            problem: Some("the policies, pods and namespaces are not all listed yet".into()),
+            faults: BTreeMap::new(),
+        };
+        Self { options: options.into(), state: Arc::new(Mutex::new(state)) }
+    }
+
+    pub fn judge(&self, legs: &[Leg]) -> Judgement {
+        let state = self.state.lock();
+        let caveats = match &state.problem {
+            Some(problem) => vec![format!("policies are not enforced on {}: {problem}", self.options.node_name)],
+            None => state.faults.iter().map(|(name, fault)| format!("{name} {fault}")).collect(),
+        };
+        Judgement { rulings: legs.iter().filter_map(|leg| state.model.rule_on(leg)).collect(), caveats }
+    }
+
+    /// Nothing is undone on the way out: the kernel carries on, and the next process adopts what it holds.
+    pub async fn run(self, client: Client, recorder: Recorder) {
+        let enforcer = Enforcer {
+            policies: self,
+            client,
+            recorder,
+            filter: Arc::default(),
+            cluster: None,
+            is_listed: false,
+            refused: BTreeSet::new(),
+            backoff: Backoff::new(Duration::from_millis(100), Duration::from_secs(30)),
+            is_failing: false,
+            next_round: None,
+        };
+        enforcer.run().await;
+    }
+}
+
+struct Enforcer {
+    policies: Policies,
+    client: Client,
+    recorder: Recorder,
+    filter: Arc<Mutex<Filter>>,
+    /// `None` while there is no policy, which then costs a node one idle watch.
+    cluster: Option<Inputs>,
+    is_listed: bool,
+    refused: BTreeSet<RuleId>,
+    backoff: Backoff,
+    /// Nothing is tried before the next round.
+    is_failing: bool,
+    /// `None` if the next change is to begin with a round, as the first one and any after a failure must.
+    next_round: Option<Instant>,
+}
+
+impl Enforcer {
+    async fn run(mut self) {
+        if !self.policies.options.enabled {
+            let removed = self.in_kernel(Filter::remove).await;
+            removed.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+            self.policies.state.lock().problem = Some("its proxy runs with --network-policy=false".into());
+            return;
+        }
+        let probed = self.filter.lock().probe();
+        probed.unwrap_or_else(|error| tracing::warn!("{error}; services are not affected"));
+        self.await_permission().await;
+        let mut policies = observe::policies(&self.client);
+        loop {
+            let round = self.next_round;
+            tokio::select! {
+                Some(inputs) = policies.next() => self.take(inputs),
+                Some(inputs) = async { self.cluster.as_mut()?.next().await } => {
+                    self.is_listed = true;
+                    self.take(inputs);
+                }
+                () = sleep_until(round.unwrap_or_else(Instant::now)), if round.is_some() => {
+                    (self.is_failing, self.next_round) = (false, None);
+                }
+            }
+            if !self.is_failing {
+                self.act().await;
+            }
+        }
+    }
+
+    /// kube-proxy's usual role may not read policies, and a watch would ask again every second.
+    async fn await_permission(&mut self) {
+        const PROBLEM: &str = "the proxy may not list and watch networkpolicies";
+        let (api, one) = (Api::<NetworkPolicy>::all(self.client.clone()), ListParams::default().limit(1));
+        while api.list(&one).await.is_err_and(|error| keelson_client::status_code(&error) == Some(403)) {
+            let before = self.policies.state.lock().problem.replace(PROBLEM.into());
+            if before.as_deref() != Some(PROBLEM) {
+                tracing::warn!("NetworkPolicy is not enforced: {PROBLEM}");
+            }
+            sleep(PERMISSION_RETRY).await;
+        }
+    }
+
+    fn take(&self, inputs: Vec<Input>) {
+        let mut state = self.policies.state.lock();
+        inputs.into_iter().for_each(|input| state.model.take(input));
+    }
+
+    async fn act(&mut self) {
+        let has_policies = self.policies.state.lock().model.has_policies();
+        let outcome = if !has_policies {
+            self.stand_down().await
+        } else if self.is_listed {
+            self.program(self.next_round.is_none()).await
+        } else {
+            // Half a list would close pods that are open.
+            self.cluster.get_or_insert_with(|| observe::cluster(&self.client, &self.policies.options.node_name));
+            return;
+        };
+        self.is_failing = outcome.is_err();
+        if self.is_failing {
+            self.next_round = Some(Instant::now() + self.backoff.fail());
+        } else {
+            self.backoff.reset();
+            self.next_round = has_policies.then(|| self.next_round.unwrap_or_else(|| Instant::now() + ROUND));
+        }
+        self.report(outcome.err().map(|error| format!("{error:#}")));
+    }
+
+    async fn stand_down(&mut self) -> Result<()> {
+        let Options { node_name, cluster_dns, .. } = &*self.policies.options;
+        self.policies.state.lock().model = Model::new(node_name, cluster_dns);
+        (self.cluster, self.is_listed) = (None, false);
+        self.in_kernel(Filter::remove).await
+    }
+
+    async fn program(&mut self, is_round: bool) -> Result<()> {
+        let change = self.policies.state.lock().model.settle();
+        if is_round && !self.filter.lock().is_intact() {
+            let table = self.policies.state.lock().model.table();
+            self.refused = self.in_kernel(move |filter| filter.sync(&table)).await?;
+            tracing::info!("enforcing NetworkPolicy");
+        } else if !change.is_empty() || is_round && !self.refused.is_empty() {
+            self.refused = self.in_kernel(move |filter| filter.apply(&change)).await?;
+        }
+        Ok(())
+    }
+
+    async fn in_kernel<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce(&mut Filter) -> keelson_dataplane::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let filter = self.filter.clone();
+        Ok(tokio::task::spawn_blocking(move || work(&mut filter.lock())).await??)
+    }
+
+    /// Tells of each fault once, in the log and in an event on its policy.
+    fn report(&self, problem: Option<String>) {
+        let (state, node) = (&mut *self.policies.state.lock(), &self.policies.options.node_name);
+        if let Some(problem) = problem.as_ref().filter(|_| problem != state.problem) {
+            tracing::warn!("{problem}; trying again");
+        }
+        let mut faults = BTreeMap::new();
+        for (name, policy) in state.model.active() {
+            let fault = match (&problem, state.model.fault(name, &self.refused)) {
+                (Some(problem), _) => format!("is not enforced on {node}: {problem}"),
+                (None, Some(fault)) => format!("allows less than it says on {node}: {fault}"),
+                (None, None) => continue,
+            };
+            if state.faults.get(name) != Some(&fault) {
+                tracing::warn!("the NetworkPolicy {name} {fault}");
+                self.recorder.warning(
+                    &reference(name, policy.uid.clone()),
+                    "NotProgrammed",
+                    format!("The policy {fault}"),
+                );
+            }
+            faults.insert(name.clone(), fault);
+        }
+        (state.problem, state.faults) = (problem, faults);
+    }
+}
+
+fn reference(name: &Name, uid: Option<String>) -> ObjectReference {
+    ObjectReference {
+        api_version: Some("networking.k8s.io/v1".into()),
+        kind: Some("NetworkPolicy".into()),
+        namespace: Some(name.namespace.to_string()),
+        name: Some(name.name.to_string()),
+        uid,
+        ..ObjectReference::default()
+    }
+}
