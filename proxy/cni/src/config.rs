@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::bandwidth::Bandwidth;
 use crate::netlink::Route;
 
 pub(crate) const SUPPORTED_VERSIONS: [&str; 4] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0"];
@@ -76,8 +77,17 @@ impl Range {
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Request {
     pub(crate) cni_version: String,
+    #[serde(default)]
+    pub(crate) runtime_config: RuntimeConfig,
     #[serde(flatten)]
     pub(crate) plugin: Plugin,
+}
+
+/// What the runtime adds for one sandbox, for each capability that the configuration declares.
+#[derive(Debug, Default, Deserialize)]
+pub(crate) struct RuntimeConfig {
+    #[serde(default)]
+    pub(crate) bandwidth: Bandwidth,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -119,7 +129,11 @@ impl Network {
     /// The file for the runtime's configuration folder.
     pub(crate) fn into_list(self, maker: Maker) -> Value {
         let plugin = match maker {
-            Maker::Keelson => json!(Plugin::Keelson(self)),
+            Maker::Keelson => {
+                let mut plugin = json!(Plugin::Keelson(self));
+                plugin["capabilities"] = json!({"bandwidth": true});
+                plugin
+            }
             Maker::Standard => {
                 let ranges = Vec::from_iter(self.ranges.iter().map(|range| json!([{"subnet": range}])));
                 let routes = Vec::from_iter(

@@ -6,6 +6,7 @@
 //! which leases an address and joins the sandbox to the node with a routed veth pair. Both work through [`netlink`].
 
 pub mod agent;
+mod bandwidth;
 mod config;
 mod leases;
 pub mod netlink;

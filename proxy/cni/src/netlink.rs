@@ -1,5 +1,7 @@
 //! Links, addresses, routes and neighbours of one network namespace.
 
+mod queue;
+
 use std::fs::File;
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};

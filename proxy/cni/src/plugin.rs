@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
+use crate::bandwidth::Bandwidth;
 use crate::config::{Network, Plugin, Range, Request, SUPPORTED_VERSIONS};
 use crate::leases::{self, Leases};
 use crate::netlink::{self, Netlink, Route};
@@ -79,7 +80,7 @@ async fn answer() -> Result<Option<Value>, Error> {
     if command == "VERSION" {
         return Ok(Some(json!({"cniVersion": "1.0.0", "supportedVersions": SUPPORTED_VERSIONS})));
     }
-    let Request { cni_version: version, plugin } =
+    let Request { cni_version: version, runtime_config, plugin } =
         serde_json::from_reader(std::io::stdin().lock().take(LARGEST_REQUEST))?;
     if !SUPPORTED_VERSIONS.contains(&version.as_str()) {
         return Err(Error::Version(version));
@@ -87,7 +88,7 @@ async fn answer() -> Result<Option<Value>, Error> {
     let attachment = Attachment::new(&variable("CNI_CONTAINERID")?, &variable("CNI_IFNAME")?)?;
     match (command.as_str(), plugin) {
         ("ADD", Plugin::Keelson(network)) => {
-            let assignments = add(&network, &attachment).await?;
+            let assignments = add(&network, &attachment, runtime_config.bandwidth).await?;
             Ok(Some(result(&version, &attachment, &variable("CNI_NETNS")?, &assignments)))
         }
         ("DEL", Plugin::Keelson(network)) => {
@@ -104,7 +105,7 @@ async fn answer() -> Result<Option<Value>, Error> {
     }
 }
 
-async fn add(network: &Network, attachment: &Attachment) -> Result<Vec<Assignment>, Error> {
+async fn add(network: &Network, attachment: &Attachment, bandwidth: Bandwidth) -> Result<Vec<Assignment>, Error> {
     let (node, leases, sandbox) = (Netlink::open()?, Leases::open(&network.state_dir)?, sandbox()?);
     // A call that was killed half way is repeated from a clean slate.
     remove(&node, &leases, attachment).await?;
@@ -113,6 +114,7 @@ async fn add(network: &Network, attachment: &Attachment) -> Result<Vec<Assignmen
             |&range: &Range| Ok(Assignment { address: leases.take(range, attachment)?, gateway: range.gateway() });
         let assignments = network.ranges.iter().map(lease).collect::<Result<Vec<_>, Error>>()?;
         veth::connect(&node, &sandbox, attachment, &assignments, network.mtu).await?;
+        bandwidth.limit(&node, &sandbox, attachment).await?;
         Ok(assignments)
     }
     .await;
