@@ -43,13 +43,15 @@ pub struct Options {
     /// Schedule only while holding the lease kube-system/kube-scheduler.
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     leader_elect: bool,
+    #[command(flatten)]
+    election: keelson_client::Election,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = keelson_client::connect(options.kubeconfig.as_deref(), "kube-scheduler").await?;
     let work = schedule(client.clone()).boxed_local();
     if options.leader_elect {
-        keelson_client::lead(client, "kube-scheduler", work).await?;
+        options.election.lead(client, "kube-scheduler", work).await?;
     } else {
         work.await;
     }

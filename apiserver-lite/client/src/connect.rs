@@ -11,6 +11,8 @@ use kube::config::{InferConfigError, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 use tower::{BoxError, Service, ServiceBuilder};
 
+use crate::failover::{self, FAILOVER_EXTENSION};
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A peer that acknowledges nothing for this long is gone. Well inside a node's 50 s grace period.
 const SILENCE_LIMIT: Duration = Duration::from_secs(15);
@@ -31,6 +33,8 @@ pub enum ConnectError {
     Proxy(String),
     #[error("cannot use the kubeconfig's certificates and credentials")]
     Credentials(#[source] Box<kube::Error>),
+    #[error("the kubeconfig's extension {FAILOVER_EXTENSION} takes `servers`, a list of https URLs, and not {0}")]
+    Failover(String),
     #[error("{0:?} cannot be sent as a user agent")]
     Agent(String),
 }
@@ -38,18 +42,16 @@ pub enum ConnectError {
 /// Makes a client, without touching the network. With no path it tries `$KUBECONFIG`, `~/.kube/config` and then the
 /// pod's service account. `agent` names the component, and so becomes the field manager of its writes.
 pub async fn connect(kubeconfig: Option<&Path>, agent: &str) -> Result<Client, ConnectError> {
-    let mut config = match kubeconfig {
-        Some(path) => {
-            load(path).map_err(|source| ConnectError::Kubeconfig { path: path.into(), source: Box::new(source) })?
-        }
-        None => Config::infer().await.map_err(|source| ConnectError::Infer(Box::new(source)))?,
+    let (mut config, others) = match kubeconfig {
+        Some(path) => load(path)?,
+        None => (Config::infer().await.map_err(|source| ConnectError::Infer(Box::new(source)))?, Vec::new()),
     };
     if let Some(proxy) = config.proxy_url.as_ref().filter(|proxy| !is_from_environment(proxy)) {
         return Err(ConnectError::Proxy(proxy.host().unwrap_or_default().into()));
     }
     let user_agent = HeaderValue::try_from(format!("{agent}/{}", env!("CARGO_PKG_VERSION")));
     config.headers.push((USER_AGENT, user_agent.map_err(|_| ConnectError::Agent(agent.into()))?));
-    build(config).map_err(|source| ConnectError::Credentials(Box::new(source)))
+    failover::across(config, others, build).map_err(|source| ConnectError::Credentials(Box::new(source)))
 }
 
 /// kube also reads `HTTPS_PROXY`, but not `NO_PROXY`. That proxy is for the internet, and the cluster is reached directly.
@@ -58,8 +60,12 @@ fn is_from_environment(proxy: &Uri) -> bool {
     values.filter_map(|value| value.parse::<Uri>().ok()).any(|uri| uri == *proxy)
 }
 
-fn load(path: &Path) -> Result<Config, KubeconfigError> {
-    Config::try_from(Kubeconfig::read_from(path)?)
+/// With the servers to fail over to.
+fn load(path: &Path) -> Result<(Config, Vec<Uri>), ConnectError> {
+    let failed = |source| ConnectError::Kubeconfig { path: path.into(), source: Box::new(source) };
+    let kubeconfig = Kubeconfig::read_from(path).map_err(failed)?;
+    let others = failover::other_servers(&kubeconfig).map_err(ConnectError::Failover)?;
+    Ok((Config::try_from(kubeconfig).map_err(failed)?, others))
 }
 
 fn build(config: Config) -> kube::Result<Client> {

@@ -11,35 +11,65 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::describe;
 
-const LEASE_SECONDS: i32 = 15;
-/// Shorter than the lease, so that a leader stops before another may start.
-const RENEW_DEADLINE: Duration = Duration::from_secs(10);
-const RETRY_PERIOD: Duration = Duration::from_secs(2);
-const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(4);
+/// The times of an election, as flags.
+#[derive(clap::Args, Clone, Copy, Debug)]
+pub struct Election {
+    /// How long the others wait for a silent leader
+    #[arg(long = "leader-elect-lease-duration", value_name = "DURATION", default_value = "15s", value_parser = duration)]
+    lease: Duration,
+    /// How long a leader that cannot renew its lease goes on; less than the lease, so that no two act at once
+    #[arg(long = "leader-elect-renew-deadline", value_name = "DURATION", default_value = "10s", value_parser = duration)]
+    renew_deadline: Duration,
+    /// The pause between attempts to take or renew the lease
+    #[arg(long = "leader-elect-retry-period", value_name = "DURATION", default_value = "2s", value_parser = duration)]
+    retry_period: Duration,
+}
 
-/// The lease could not be renewed in time. The process should exit, as another copy may now be acting.
+fn duration(text: &str) -> Result<Duration, jiff::Error> {
+    text.parse::<jiff::SignedDuration>()?.try_into()
+}
+
 #[derive(Debug, thiserror::Error)]
-#[error("lost the lease kube-system/{0}")]
-pub struct LeadershipLost(String);
+pub enum LeadershipError {
+    /// The process should exit, as another copy may now be acting.
+    #[error("lost the lease kube-system/{0}")]
+    Lost(String),
+    #[error(
+        "--leader-elect-retry-period, --leader-elect-renew-deadline and --leader-elect-lease-duration must each be \
+         longer than the one before, and the first longer than zero"
+    )]
+    Times,
+}
 
-/// Waits to hold the Lease `lease_name` in `kube-system`, then runs `work` for as long as it stays held.
-pub async fn lead<T>(client: Client, lease_name: &str, work: impl Future<Output = T>) -> Result<T, LeadershipLost> {
-    let host = nix::unistd::gethostname().unwrap_or_default();
-    let identity = format!("{}_{:032x}", host.to_string_lossy(), fastrand::u128(..));
-    let leases = Api::namespaced(client, "kube-system");
-    let mut candidate = Candidate { leases, name: lease_name, ballot: Ballot { identity, seen: None } };
-    let acquired = candidate.acquire().await;
-    tracing::info!("holding the lease kube-system/{lease_name}");
-    tokio::select! {
-        biased;
-        () = candidate.keep(acquired) => Err(LeadershipLost(lease_name.into())),
-        output = work => Ok(output),
+impl Election {
+    /// Waits to hold the Lease `name` in `kube-system`, then runs `work` for as long as it stays held.
+    pub async fn lead<T>(
+        self,
+        client: Client,
+        name: &str,
+        work: impl Future<Output = T>,
+    ) -> Result<T, LeadershipError> {
+        if ![Duration::ZERO, self.retry_period, self.renew_deadline, self.lease].is_sorted_by(|a, b| a < b) {
+            return Err(LeadershipError::Times);
+        }
+        let host = nix::unistd::gethostname().unwrap_or_default();
+        let identity = format!("{}_{:032x}", host.to_string_lossy(), fastrand::u128(..));
+        let ballot = Ballot { identity, seconds: self.lease.as_secs_f64().ceil() as i32, seen: None };
+        let mut candidate = Candidate { leases: Api::namespaced(client, "kube-system"), name, times: self, ballot };
+        let acquired = candidate.acquire().await;
+        tracing::info!("holding the lease kube-system/{name}");
+        tokio::select! {
+            biased;
+            () = candidate.keep(acquired) => Err(LeadershipError::Lost(name.into())),
+            output = work => Ok(output),
+        }
     }
 }
 
 struct Candidate<'a> {
     leases: Api<Lease>,
     name: &'a str,
+    times: Election,
     ballot: Ballot,
 }
 
@@ -48,24 +78,26 @@ impl Candidate<'_> {
     async fn acquire(&mut self) -> Instant {
         loop {
             let began = Instant::now();
-            match timeout(ATTEMPT_TIMEOUT, self.attempt()).await {
+            // Short enough to leave time for another attempt, which may go to another server.
+            match timeout(self.times.renew_deadline * 2 / 5, self.attempt()).await {
                 Ok(Ok(true)) => return began,
                 Ok(Err(error)) => tracing::warn!("cannot take the lease {}: {}", self.name, describe(&error)),
                 Ok(Ok(false)) | Err(_) => {}
             }
-            sleep(RETRY_PERIOD).await;
+            sleep(self.times.retry_period).await;
         }
     }
 
     /// Returns when the lease is lost.
     async fn keep(&mut self, mut renewed: Instant) {
+        let Election { renew_deadline, retry_period, .. } = self.times;
         loop {
             let renewal = async {
-                sleep(RETRY_PERIOD).await;
+                sleep(retry_period).await;
                 self.acquire().await
             };
-            match timeout_at(renewed + RENEW_DEADLINE, renewal).await {
-                Ok(began) if Instant::now() < renewed + RENEW_DEADLINE => renewed = began,
+            match timeout_at(renewed + renew_deadline, renewal).await {
+                Ok(began) if Instant::now() < renewed + renew_deadline => renewed = began,
                 _ => return,
             }
         }
@@ -89,6 +121,8 @@ impl Candidate<'_> {
 
 struct Ballot {
     identity: String,
+    /// The term that it asks for.
+    seconds: i32,
     /// The lease as last seen, and since when. Expiry is judged by this, because the holder's clock may be wrong.
     seen: Option<(LeaseSpec, Instant)>,
 }
@@ -106,7 +140,7 @@ impl Ballot {
         }
         Some(LeaseSpec {
             holder_identity: Some(self.identity.clone()),
-            lease_duration_seconds: Some(LEASE_SECONDS),
+            lease_duration_seconds: Some(self.seconds),
             acquire_time: if ours { held.acquire_time } else { Some(MicroTime(wall_clock)) },
             renew_time: Some(MicroTime(wall_clock)),
             lease_transitions: Some(held.lease_transitions.map_or(0, |count| count.saturating_add((!ours).into()))),
@@ -126,7 +160,7 @@ mod tests {
             let wall_clock = Timestamp::from_second(second.into()).unwrap();
             ballot.claim(held.clone(), start + Duration::from_secs(second.into()), wall_clock)
         };
-        let [mut a, mut b] = ["a", "b"].map(|name| Ballot { identity: name.into(), seen: None });
+        let [mut a, mut b] = ["a", "b"].map(|name| Ballot { identity: name.into(), seconds: 15, seen: None });
 
         let first = claim(&mut a, &LeaseSpec::default(), 0).unwrap();
         assert_eq!(claim(&mut b, &first, 1), None);

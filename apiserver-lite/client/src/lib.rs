@@ -2,11 +2,12 @@
 //!
 //! [`connect`] turns a kubeconfig into a client. [`watch`] brings changes in and outlives any outage. A
 //! [`WorkQueue`] carries the keys of what changed to whoever acts on them, and a [`Recorder`] tells users what was
-//! done. [`lead`] keeps all but one copy of a component waiting.
+//! done. An [`Election`] keeps all but one copy of a component waiting.
 
 mod backoff;
 mod connect;
 mod events;
+mod failover;
 mod leader;
 mod queue;
 mod renewal;
@@ -16,7 +17,8 @@ mod watch;
 pub use backoff::Backoff;
 pub use connect::{ConnectError, connect};
 pub use events::Recorder;
-pub use leader::{LeadershipLost, lead};
+pub use failover::FAILOVER_EXTENSION;
+pub use leader::{Election, LeadershipError};
 pub use queue::WorkQueue;
 pub use watch::watch;
 

@@ -38,7 +38,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = keelson_client::connect(options.kubeconfig.as_deref(), NAME).await?;
     let work = Box::pin(reconcile::run(client.clone(), controllers, settings));
     if options.leader_elect {
-        keelson_client::lead(client, NAME, work).await?;
+        options.election.lead(client, NAME, work).await?;
     } else {
         work.await;
     }

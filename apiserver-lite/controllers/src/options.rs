@@ -23,6 +23,8 @@ pub struct Options {
     /// Act only while holding the Lease kube-system/kube-controller-manager
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_value_t = true, default_missing_value = "true")]
     pub(crate) leader_elect: bool,
+    #[command(flatten)]
+    pub(crate) election: keelson_client::Election,
     /// The certificates to publish in every namespace as kube-root-ca.crt
     #[arg(long, value_name = "FILE")]
     root_ca_file: Option<PathBuf>,
