@@ -21,6 +21,9 @@ use crate::signals;
 
 #[derive(clap::Args, Debug)]
 pub(crate) struct Options {
+    // First, since each later field takes its option out of the matches.
+    #[command(flatten)]
+    given: kept::Given,
     /// How many nodes to start
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=i64::from(MOST_NODES)))]
     nodes: u8,
@@ -63,8 +66,6 @@ pub(crate) struct Options {
     /// Give up, and remove the cluster, after this many seconds
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     timeout: u32,
-    #[command(flatten)]
-    given: kept::Given,
 }
 
 impl Options {

@@ -87,6 +87,7 @@ fn controllers(record: &Record, own: Invocation) -> Invocation {
 pub(super) fn proxy(record: &Record, own: Invocation) -> Invocation {
     let proxy = own
         .flag("hostname-override", &record.node_name)
+        .flag("cluster-dns", DNS_ADDRESS.to_string())
         .flag("proxy-mode", record.network.proxy_mode.to_string())
         .flag("cluster-cidr", list(&record.network.pod_network_cidr));
     match Cgroups::find().ok().as_ref().and_then(Cgroups::unified) {

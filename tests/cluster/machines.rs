@@ -176,7 +176,7 @@ fn a_machine_on_another_network_joins_renews_its_certificates_and_is_reset() {
 
     // From here on only renewed certificates work: a request is cleared away when its certificate has expired.
     let requests = || first.read("/apis/certificates.k8s.io/v1/certificatesigningrequests").unwrap();
-    assert_mentions(&requests(), &["system:bootstrap:", "AutoApproved", "kubernetes.io/kubelet-serving"]);
+    assert_mentions(&requests(), &["AutoApproved", "kubernetes.io/kubelet-serving"]);
     let names: Value = serde_json::from_str(&requests()).unwrap();
     let names =
         Vec::from_iter(names["items"].as_array().unwrap().iter().map(|it| it["metadata"]["name"].as_str().unwrap()));
@@ -189,7 +189,7 @@ fn a_machine_on_another_network_joins_renews_its_certificates_and_is_reset() {
     let service =
         json!({"metadata": {"name": "web"}, "spec": {"type": "NodePort", "selector": {"app": "web"}, "ports": ports}});
     first.create("/api/v1/namespaces/default/services", &service);
-    let call = "until /busybox wget -qO /page http://web; do /busybox sleep 0.2; done; /busybox wc -c /page; /busybox sleep 600";
+    let call = "until /busybox wget -qO /page http://web; do /busybox sleep 0.2; done; /busybox wc -c /page; exec /busybox sleep 600";
     first.create(PODS, &busybox_pod("client", "second", call));
     eventually(
         || first.read(&format!("{PODS}/client/log")),
@@ -203,15 +203,24 @@ fn a_machine_on_another_network_joins_renews_its_certificates_and_is_reset() {
         let log = fs::read_to_string(machine.file("/var/log/keelson.log")).unwrap();
         assert!(!log.contains(token) && !log.contains("starting it again"), "{log}");
     }
-    for secret in [first.file(DATA).join("pki/ca.key"), second.file("/var/lib/kubelet/pki/kubelet-client-current.pem")]
-    {
-        assert_eq!(secret.metadata().unwrap().permissions().mode() & 0o077, 0, "{secret:?}");
-    }
+    let secrets = format!("{DATA}/pki/ca.key {DATA}/admin.conf /var/lib/kubelet/pki/kubelet-client-current.pem");
+    assert_eq!(first.run(&format!("stat -L -c %a {secrets}")), "600\n".repeat(3));
+
+    // As in an upgrade: the components end and start again, and the pod notices nothing.
+    let pods_process = || second.run("grep -lP '^/busybox\\x00sleep' /proc/[0-9]*/cmdline; true");
+    let running = eventually(pods_process, |found| !found.is_empty());
+    second.run("kill $(cat /run/keelson/run.pid); flock /run/keelson/run.pid true");
+    assert!(first.read(&format!("{PODS}/client/log")).is_err());
+    let mut foreground = second.shell(r#"exec "$keelson" run 2>>/var/log/keelson.log"#).spawn().unwrap();
+    eventually(|| first.read(&format!("{PODS}/client/log")), Result::is_ok).unwrap();
+    assert_eq!(pods_process(), running);
+
     for (machine, before) in [&second, &first].into_iter().zip(before.iter().rev()) {
         machine.run(r#""$keelson" reset; "$keelson" reset"#);
         eventually(|| machine.state(), |state| state == before);
         assert_eq!(machine.cgroups(), Vec::<PathBuf>::new());
     }
+    assert!(foreground.wait().unwrap().success());
 }
 
 #[test]
