@@ -37,6 +37,8 @@ pub(crate) enum Command {
     Cluster(cluster::Command),
     #[command(flatten)]
     Machine(crate::machine::Command),
+    #[command(flatten)]
+    Store(crate::backup::Command),
     /// Measure Keelson, upstream or any other cluster
     #[command(subcommand)]
     Bench(bench::Command),

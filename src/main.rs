@@ -5,6 +5,7 @@
 //! from outside.
 
 mod arguments;
+mod backup;
 mod bench;
 mod cluster;
 mod image;
@@ -40,6 +41,7 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     let ended = match arguments.command {
         Command::Cluster(command) => runtime.block_on(command.run(&layout)),
         Command::Machine(command) => runtime.block_on(command.run()),
+        Command::Store(command) => runtime.block_on(command.run(&layout)).map(|()| ExitCode::SUCCESS),
         Command::Packaging(command) => command.run().map(|()| ExitCode::SUCCESS),
         Command::Bench(command) => runtime.block_on(command.run(&layout)),
         Command::Trace(trace) => runtime.block_on(trace.run(&layout)).map(|()| ExitCode::SUCCESS),

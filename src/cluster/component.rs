@@ -11,11 +11,13 @@ use super::layout::Layout;
 use super::pki::{self, Identity};
 use super::spec::Spec;
 use super::topology::{API_PORT, CLUSTER_DOMAIN, Family, Host};
-use super::{egress, settings};
+use super::{egress, etcd, settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Component {
+    Etcd,
+    Door,
     Apiserver,
     Controllers,
     Scheduler,
@@ -72,20 +74,27 @@ impl Site<'_> {
     pub(super) fn invocation(&self, component: Component) -> Invocation {
         let own = Invocation::of(self.layout.program()).word(component.to_string());
         let usual = match component {
+            Component::Etcd => etcd::member(self),
+            Component::Door => {
+                Invocation::of(self.layout.program()).word("host-door").flag("name", self.layout.name.to_string())
+            }
             Component::Apiserver => self.apiserver(own),
             Component::Controllers => self
                 .as_identity(self.with_signer(own), Identity::Controllers)
                 .flag("root-ca-file", pki::authority(self.layout))
                 .flag("cluster-cidr", self.spec.ip_family.list(Family::pods))
                 .flag("load-balancer-pool", self.spec.ip_family.list(Family::load_balancers))
-                .flag("leader-elect", "false")
+                .flag("leader-elect", self.spec.is_replicated().to_string())
                 .flag("local-path-dir", "/var/lib/keelson-volumes"),
-            Component::Scheduler => self.as_identity(own, Identity::Scheduler).flag("leader-elect", "false"),
+            Component::Scheduler => {
+                self.as_identity(own, Identity::Scheduler).flag("leader-elect", self.spec.is_replicated().to_string())
+            }
             Component::Dns => self.dns(own),
             Component::Egress => egress::ARGUMENTS.iter().fold(Invocation::of(egress::PROGRAM), Invocation::word),
-            Component::Network if self.host == Host::ControlPlane => {
+            Component::Network if self.host == self.spec.hub() => {
                 self.ingress(self.as_identity(own, Identity::Network))
             }
+            Component::Network if self.host.is_control_plane() => self.as_identity(own, Identity::Network),
             Component::Network => self
                 .as_identity(own, Identity::Network)
                 .flag("node", self.host.to_string())
@@ -123,7 +132,11 @@ impl Site<'_> {
     fn apiserver(&self, own: Invocation) -> Invocation {
         let (serving, to_kubelets) = (pki::serving(self.layout, self.host), Identity::Apiserver.files(self.layout));
         let everywhere = if self.spec.ip_family.each().any(|family| family == Family::V6) { "::" } else { "0.0.0.0" };
-        own.flag("data-dir", self.layout.host(self.host).join("store"))
+        let stored = match self.spec.is_replicated() {
+            true => etcd::as_client(self, own),
+            false => own.flag("data-dir", self.layout.host(self.host).join("store")),
+        };
+        stored
             .flag("bind-address", everywhere)
             .flag("secure-port", API_PORT.to_string())
             .flag("advertise-address", self.host.ip(Family::V4).to_string())
@@ -190,11 +203,13 @@ mod tests {
 
     #[test]
     fn every_component_understands_the_command_line_that_it_is_given() {
-        let (layout, spec) = (Layout::new("t".parse().unwrap()), example());
-        for host in spec.hosts() {
-            let site = Site { layout: &layout, spec: &spec, host, unified_cgroup: Some(Path::new("/cgroup")) };
-            for &component in
-                spec.components(host).iter().filter(|c| !matches!(c, Component::Containerd | Component::Egress))
+        let (layout, specs) = (Layout::new("t".parse().unwrap()), [example(), Spec { control_planes: 3, ..example() }]);
+        for (spec, host) in specs.iter().flat_map(|spec| spec.hosts().map(move |host| (spec, host))) {
+            let site = Site { layout: &layout, spec, host, unified_cgroup: Some(Path::new("/cgroup")) };
+            for &component in spec
+                .components(host)
+                .iter()
+                .filter(|c| !matches!(c, Component::Containerd | Component::Egress | Component::Etcd))
             {
                 let Invocation { program, arguments } = site.invocation(component);
                 let parsed = Arguments::try_parse_from([program.into()].into_iter().chain(arguments));

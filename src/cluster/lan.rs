@@ -1,4 +1,4 @@
-//! The network between the hosts: a bridge on the control plane, which is everyone's default route and has none itself.
+//! The network between the hosts: a bridge on the hub, which is everyone's default route and has none itself.
 //! So a packet for an unknown address dies there, and never reaches the machine.
 
 use keelson_cni::netlink::{End, Link, Mac, Netlink, Route};
@@ -11,10 +11,10 @@ use super::topology::Host;
 const MTU: u32 = 1500;
 
 pub(super) async fn connect(layout: &Layout, spec: &Spec) -> anyhow::Result<()> {
-    let hub = Netlink::open_in(&Namespaces::of(layout, Host::ControlPlane).await?.network()?)?;
-    let bridge = hub.add_bridge("lan", Host::ControlPlane.mac()).await?;
-    configure(&hub, &bridge, spec, Host::ControlPlane).await?;
-    for host in spec.hosts().filter(|host| *host != Host::ControlPlane) {
+    let hub = Netlink::open_in(&Namespaces::of(layout, spec.hub()).await?.network()?)?;
+    let bridge = hub.add_bridge("lan", spec.hub().mac()).await?;
+    configure(&hub, &bridge, spec, spec.hub()).await?;
+    for host in spec.hosts().filter(|host| *host != spec.hub()) {
         let namespace = Namespaces::of(layout, host).await?.network()?;
         let port = End { name: &format!("lan{}", host.station()), mac: Mac([0x02, 0, 0, 0, 1, host.station()]) };
         let port = hub.add_veth(port, End { name: "eth0", mac: host.mac() }, &namespace, MTU).await?;
@@ -23,7 +23,7 @@ pub(super) async fn connect(layout: &Layout, spec: &Spec) -> anyhow::Result<()> 
         let spoke = Netlink::open_in(&namespace)?;
         configure(&spoke, &spoke.bring_up("eth0").await?, spec, host).await?;
         for family in spec.ip_family.each() {
-            spoke.add_route(Route::default_via(Host::ControlPlane.ip(family))).await?;
+            spoke.add_route(Route::default_via(spec.hub().ip(family))).await?;
         }
     }
     Ok(())

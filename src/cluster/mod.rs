@@ -7,8 +7,10 @@
 mod cgroups;
 mod component;
 mod demo;
+mod door;
 mod down;
 mod egress;
+mod etcd;
 mod exec;
 mod host;
 mod image;
@@ -22,6 +24,7 @@ mod progress;
 mod publish;
 mod readiness;
 mod relay;
+mod restore;
 mod settings;
 mod spec;
 mod status;
@@ -43,6 +46,7 @@ pub(crate) use self::layout::{ClusterName, Layout, lock};
 pub(crate) use self::logs::ending as log_ending;
 pub(crate) use self::progress::step;
 pub(crate) use self::readiness::{api as api_is_ready, missing_from};
+pub(crate) use self::restore::restore;
 pub(crate) use self::settings::containerd as containerd_settings;
 pub(crate) use self::spec::ExtraArgument;
 use self::spec::Spec;
@@ -54,7 +58,7 @@ pub(crate) enum Command {
     #[command(after_help = "Examples:
   sudo keelson up
   sudo keelson up --name lab --nodes 3 --proxy-mode nftables --ip-family dual")]
-    Up(up::Options),
+    Up(Box<up::Options>),
     /// Remove the cluster and all that it ran and stored
     Down {
         /// Only stop it, as a reboot would, so that `up` brings it back
@@ -69,7 +73,7 @@ pub(crate) enum Command {
     Demo,
     /// Run a program of this machine on one of the cluster's hosts
     Exec {
-        /// control-plane, node-N or outside
+        /// control-plane, node-N or outside; with several control planes also control-plane-N or gateway
         host: Host,
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
@@ -89,6 +93,9 @@ pub(crate) enum Command {
         #[arg(short, long)]
         follow: bool,
     },
+    /// Carries connections from the machine to any API server that answers
+    #[command(hide = true)]
+    HostDoor,
     /// The first process of a host
     #[command(hide = true)]
     HostInit { host: Host },
@@ -142,7 +149,7 @@ impl Command {
         match self {
             Self::Exec { host, command } => return exec::run(layout, host, &command).await,
             Self::Status => return status::run(layout).await,
-            Self::Up(options) => up::run(layout, options).await?,
+            Self::Up(options) => up::run(layout, *options).await?,
             Self::Down { keep: true } => down::keep(layout).await?,
             Self::Down { keep: false } => down::run(layout).await?,
             Self::Kubeconfig => {
@@ -156,6 +163,7 @@ impl Command {
             Self::Logs { selection, follow } => {
                 logs::print(layout, &selection.hosts(layout)?, selection.component, follow).await?
             }
+            Self::HostDoor => door::run(layout).await?,
             Self::HostInit { host } => host::init(layout, host).await?,
             Self::HostPublish => publish::run(layout).await?,
             Self::HostRelay => relay::run(layout).await?,

@@ -110,6 +110,18 @@ pub(super) fn serving(layout: &Layout, host: Host) -> Files {
     Files::named(layout, &format!("{host}-serving"))
 }
 
+pub(super) fn etcd_authority(layout: &Layout) -> PathBuf {
+    layout.secrets().join("etcd-ca.crt")
+}
+
+pub(super) fn etcd_member(layout: &Layout, host: Host) -> Files {
+    Files::named(layout, &format!("{host}-etcd"))
+}
+
+pub(super) fn etcd_client(layout: &Layout) -> Files {
+    Files::named(layout, "apiserver-etcd-client")
+}
+
 pub(super) fn token_signing_key(layout: &Layout) -> PathBuf {
     layout.secrets().join("service-accounts.key")
 }
@@ -125,12 +137,15 @@ pub(super) fn write(layout: &Layout, spec: &Spec) -> anyhow::Result<()> {
     write_front_proxy(&layout.secrets())?;
     write_private(&token_signing_key(layout), &new_key()?.serialize_pem())?;
     write_private(&relay_password(layout), &uuid::Uuid::new_v4().simple().to_string())?;
-    for host in [Host::ControlPlane].into_iter().chain(spec.node_hosts()) {
+    for host in spec.control_plane_hosts().chain(spec.node_hosts()) {
         serving(layout, host).write(&ca.server(&host.to_string(), server_names(spec, host))?)?;
     }
     Identity::Apiserver.files(layout).write(&ca.client(Identity::Apiserver)?)?;
 
-    let inside = SocketAddr::new(Host::ControlPlane.ip(Family::V4), API_PORT);
+    if spec.is_replicated() {
+        write_for_etcd(layout, spec)?;
+    }
+
     let components = [
         Identity::Controllers,
         Identity::Scheduler,
@@ -140,20 +155,48 @@ pub(super) fn write(layout: &Layout, spec: &Spec) -> anyhow::Result<()> {
         Identity::Proxy,
     ];
     for identity in components.into_iter().chain(spec.node_hosts().map(Identity::Kubelet)) {
-        write_private(&identity.kubeconfig(layout), &ca.kubeconfig(layout, identity, inside)?)?;
+        write_private(&identity.kubeconfig(layout), &ca.kubeconfig(layout, identity, &servers(spec, identity))?)?;
     }
     let outside = (Ipv4Addr::LOCALHOST, spec.api_port).into();
-    write_private(&layout.kubeconfig(), &ca.kubeconfig(layout, Identity::Admin, outside)?)?;
+    write_private(&layout.kubeconfig(), &ca.kubeconfig(layout, Identity::Admin, &[outside])?)?;
     // Whoever ran `sudo keelson up` can then run kubectl without sudo.
     let id = |variable| std::env::var(variable).ok()?.parse().ok();
     std::os::unix::fs::chown(layout.kubeconfig(), id("SUDO_UID"), id("SUDO_GID"))
         .context("cannot hand over the kubeconfig")
 }
 
+/// etcd lets in whoever its authority has signed, so it has one of its own.
+fn write_for_etcd(layout: &Layout, spec: &Spec) -> anyhow::Result<()> {
+    let ca = Authority::new("keelson-etcd-ca")?;
+    write_private(&etcd_authority(layout), &ca.0.pem())?;
+    for host in spec.control_plane_hosts() {
+        // Members call each other.
+        let mut request = CertificateParams::new([host.ip(Family::V4).to_string()])?;
+        request.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
+        let issued = ca.issue(request, subject(&host.to_string(), None), ExtendedKeyUsagePurpose::ServerAuth)?;
+        etcd_member(layout, host).write(&issued)?;
+    }
+    let client = subject("kube-apiserver-etcd-client", None);
+    etcd_client(layout).write(&ca.issue(CertificateParams::default(), client, ExtendedKeyUsagePurpose::ClientAuth)?)
+}
+
+/// The API servers in the order in which a component tries them. A leader begins with the one beside it.
+fn servers(spec: &Spec, identity: Identity) -> Vec<SocketAddr> {
+    let mut servers: Vec<_> = spec.api_servers().collect();
+    match identity {
+        Identity::Controllers | Identity::Scheduler if spec.is_replicated() => {
+            servers.insert(0, (Ipv4Addr::LOCALHOST, API_PORT).into());
+        }
+        Identity::Kubelet(Host::Node(number)) => servers.rotate_left(((number - 1) % spec.control_planes).into()),
+        _ => {}
+    }
+    servers
+}
+
 fn server_names(spec: &Spec, host: Host) -> Vec<String> {
     let mut names = vec![host.to_string()];
     names.extend(spec.ip_family.each().map(|family| host.ip(family).to_string()));
-    if host == Host::ControlPlane {
+    if host.is_control_plane() {
         let usual = ["localhost", "127.0.0.1", "kubernetes", "kubernetes.default", "kubernetes.default.svc"];
         names.extend(usual.map(String::from));
         names.push(format!("kubernetes.default.svc.{CLUSTER_DOMAIN}"));
@@ -199,18 +242,23 @@ impl Authority {
     ) -> Result<Issued, rcgen::Error> {
         request.distinguished_name = to;
         request.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        request.extended_key_usages = vec![purpose];
+        request.extended_key_usages.push(purpose);
         request.use_authority_key_identifier_extension = true;
         let key = new_key()?;
         Ok(Issued { certificate: request.signed_by(&key, &self.0)?.pem(), key: key.serialize_pem() })
     }
 
-    fn kubeconfig(&self, layout: &Layout, identity: Identity, server: SocketAddr) -> anyhow::Result<String> {
+    fn kubeconfig(&self, layout: &Layout, identity: Identity, servers: &[SocketAddr]) -> anyhow::Result<String> {
         let (issued, name) = (self.client(identity)?, format!("keelson-{}", layout.name));
-        let cluster = json!({
-            "server": format!("https://{server}"),
+        let urls: Vec<_> = servers.iter().map(|server| format!("https://{server}")).collect();
+        let mut cluster = json!({
+            "server": urls.first(),
             "certificate-authority-data": BASE64_STANDARD.encode(self.0.pem()),
         });
+        if urls.len() > 1 {
+            cluster["extensions"] =
+                json!([{"name": keelson_client::FAILOVER_EXTENSION, "extension": {"servers": urls}}]);
+        }
         let user = json!({
             "client-certificate-data": BASE64_STANDARD.encode(issued.certificate),
             "client-key-data": BASE64_STANDARD.encode(issued.key),

@@ -18,7 +18,7 @@ use tokio::net::TcpStream;
 use super::layout::Layout;
 use super::relay;
 use super::spec::Spec;
-use super::topology::{Family, Host};
+use super::topology::Family;
 
 /// What `--publish` means without a value.
 pub(super) const INGRESS: &str = "8080:80,8443:443";
@@ -46,8 +46,7 @@ impl FromStr for Published {
 impl Published {
     /// Where to try, in order.
     fn destinations(self, spec: &Spec) -> Arc<[SocketAddr]> {
-        let hosts =
-            if matches!(self.cluster, 80 | 443) { vec![Host::ControlPlane] } else { spec.node_hosts().collect() };
+        let hosts = if matches!(self.cluster, 80 | 443) { vec![spec.hub()] } else { spec.node_hosts().collect() };
         hosts.into_iter().map(|host| SocketAddr::new(host.ip(Family::V4), self.cluster)).collect()
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::anyhow;
-use k8s_openapi::api::core::v1::{Node, ServiceAccount};
+use k8s_openapi::api::core::v1::{Endpoints, Node, ServiceAccount};
 use keelson_proxy::MODE_ANNOTATION;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
@@ -19,6 +19,17 @@ const POLL_PERIOD: Duration = Duration::from_millis(15);
 
 pub(crate) async fn api(client: &Client) -> anyhow::Result<()> {
     while client.request_text(http::Request::get("/readyz").body(Vec::new())?).await.is_err() {
+        sleep(POLL_PERIOD).await;
+    }
+    Ok(())
+}
+
+/// Each server lists itself once it is ready.
+pub(super) async fn every_api_server(client: &Client, spec: &Spec) -> anyhow::Result<()> {
+    let endpoints = Api::<Endpoints>::namespaced(client.clone(), "default");
+    let count =
+        |own: Endpoints| own.subsets.into_iter().flatten().flat_map(|subset| subset.addresses).flatten().count();
+    while spec.is_replicated() && count(endpoints.get("kubernetes").await?) < spec.api_servers().count() {
         sleep(POLL_PERIOD).await;
     }
     Ok(())

@@ -86,7 +86,7 @@ fn kubelet(layout: &Layout, spec: &Spec, machine: &Machine, node: Host) -> Value
         "containerRuntimeEndpoint": format!("unix://{CONTAINERD_SOCKET}"),
         "cgroupDriver": "cgroupfs",
         "cgroupRoot": Path::new("/").join(cgroups::of_host(layout, node)),
-        "clusterDNS": [Host::ControlPlane.ip(Family::V4)],
+        "clusterDNS": [spec.hub().ip(Family::V4)],
         "clusterDomain": CLUSTER_DOMAIN,
         "resolvConf": "",
         "staticPodPath": static_pod_folder(layout, node),

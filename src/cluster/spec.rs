@@ -1,5 +1,6 @@
 //! What a cluster was asked to be: written once by `up`, read by its hosts and by every later command.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -11,14 +12,20 @@ use serde::{Deserialize, Serialize};
 use super::component::Component;
 use super::layout::Layout;
 use super::publish::Published;
-use super::topology::{Host, IpFamily};
+use super::topology::{API_PORT, Family, Host, IpFamily};
 
 const FORMAT: u32 = 1;
+/// For several control planes, which the first format's readers would take for one.
+const REPLICATED_FORMAT: u32 = 2;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Spec {
     pub(super) nodes: u8,
+    #[serde(default = "one")]
+    pub(super) control_planes: u8,
+    /// The program, where there are several control planes.
+    pub(super) etcd: Option<PathBuf>,
     pub(super) proxy_mode: Mode,
     pub(super) ip_family: IpFamily,
     /// On 127.0.0.1 of the machine.
@@ -33,6 +40,10 @@ pub(super) struct Spec {
     #[serde(default)]
     pub(super) published: Vec<Published>,
     pub(super) extra_arguments: Vec<ExtraArgument>,
+}
+
+fn one() -> u8 {
+    1
 }
 
 /// One more word for a component's command line.
@@ -70,13 +81,34 @@ impl Spec {
 
     fn decode(bytes: &[u8]) -> anyhow::Result<Self> {
         let Versioned { format, content } = serde_json::from_slice::<Versioned<serde_json::Value>>(bytes)?;
-        ensure!(format == FORMAT, "it has format {format}, and this release knows format {FORMAT}");
+        ensure!(
+            matches!(format, FORMAT | REPLICATED_FORMAT),
+            "it has format {format}, and this release knows formats up to {REPLICATED_FORMAT}"
+        );
         Ok(serde_json::from_value(content)?)
     }
 
     pub(super) fn save(&self, layout: &Layout) -> anyhow::Result<()> {
-        let text = serde_json::to_string_pretty(&Versioned { format: FORMAT, content: self })?;
+        let format = if self.is_replicated() { REPLICATED_FORMAT } else { FORMAT };
+        let text = serde_json::to_string_pretty(&Versioned { format, content: self })?;
         std::fs::write(layout.spec(), text).with_context(|| format!("cannot write {}", layout.spec().display()))
+    }
+
+    pub(super) fn is_replicated(&self) -> bool {
+        self.control_planes > 1
+    }
+
+    pub(super) fn control_plane_hosts(&self) -> impl Iterator<Item = Host> + use<> {
+        [Host::ControlPlane].into_iter().chain((2..=self.control_planes).map(Host::Peer))
+    }
+
+    pub(super) fn api_servers(&self) -> impl Iterator<Item = SocketAddr> + use<> {
+        self.control_plane_hosts().map(|host| SocketAddr::new(host.ip(Family::V4), API_PORT))
+    }
+
+    /// The host with the bridge, the default route and cluster DNS.
+    pub(super) fn hub(&self) -> Host {
+        if self.is_replicated() { Host::Gateway } else { Host::ControlPlane }
     }
 
     pub(super) fn node_hosts(&self) -> impl Iterator<Item = Host> + use<> {
@@ -84,15 +116,21 @@ impl Spec {
     }
 
     pub(super) fn hosts(&self) -> impl Iterator<Item = Host> + use<> {
-        [Host::ControlPlane].into_iter().chain(self.node_hosts()).chain([Host::Outside])
+        let gateway = self.is_replicated().then_some(Host::Gateway);
+        self.control_plane_hosts().chain(gateway).chain(self.node_hosts()).chain([Host::Outside])
     }
 
     /// What runs on `host`, in the order in which it starts.
     pub(super) fn components(&self, host: Host) -> &'static [Component] {
         use Component::*;
         match host {
+            Host::ControlPlane | Host::Peer(_) if self.is_replicated() => {
+                &[Etcd, Apiserver, Controllers, Scheduler, Network]
+            }
+            Host::Gateway if self.egress => &[Door, Egress, Dns, Network],
+            Host::Gateway => &[Door, Dns, Network],
             Host::ControlPlane if self.egress => &[Apiserver, Egress, Controllers, Scheduler, Dns, Network],
-            Host::ControlPlane => &[Apiserver, Controllers, Scheduler, Dns, Network],
+            Host::ControlPlane | Host::Peer(_) => &[Apiserver, Controllers, Scheduler, Dns, Network],
             Host::Node(_) if self.offline => &[Containerd, Network, Kubelet, Proxy],
             Host::Node(_) => &[Containerd, Relay, Network, Kubelet, Proxy],
             Host::Outside if self.published.is_empty() => &[],
@@ -121,6 +159,6 @@ pub(super) mod tests {
 
     #[test]
     fn a_later_format_is_refused_by_its_number() {
-        assert!(Spec::decode(br#"{"format": 2}"#).unwrap_err().to_string().contains("format 2"));
+        assert!(Spec::decode(br#"{"format": 9}"#).unwrap_err().to_string().contains("format 9"));
     }
 }

@@ -47,8 +47,9 @@ pub(super) async fn run(layout: &Layout) -> anyhow::Result<ExitCode> {
     let mut report = format!("Cluster:    {}\nAPI:        https://127.0.0.1:{}\n", layout.name, spec.api_port);
     report += &format!("Kubeconfig: {}\n\n", layout.kubeconfig().display());
     let width = rows.iter().map(|[_, address, ..]| address.len()).max().unwrap_or_default();
+    let host_width = rows.iter().map(|[host, ..]| host.len()).max().unwrap_or_default();
     for [host, address, component, state] in &rows {
-        report += &format!("{host:13}   {address:width$}   {component:11}   {state}\n");
+        report += &format!("{host:host_width$}   {address:width$}   {component:11}   {state}\n");
     }
     print!("{report}");
     Ok(if whole { ExitCode::SUCCESS } else { ExitCode::FAILURE })

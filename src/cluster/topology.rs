@@ -9,12 +9,17 @@ use keelson_cni::netlink::Mac;
 use serde::{Deserialize, Serialize};
 
 pub(super) const MOST_NODES: u8 = 100;
+pub(super) const MOST_CONTROL_PLANES: u8 = 5;
 pub(super) const API_PORT: u16 = 6443;
 pub(super) const CLUSTER_DOMAIN: &str = "cluster.local";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Host {
     ControlPlane,
+    /// A further control plane, numbered from 2 to [`MOST_CONTROL_PLANES`].
+    Peer(u8),
+    /// Holds the network together where there are several control planes, so that any of them can be lost.
+    Gateway,
     /// Numbered from 1 to [`MOST_NODES`].
     Node(u8),
     /// On the nodes' network, but no node: a stand-in for the cluster's clients.
@@ -25,8 +30,12 @@ impl FromStr for Host {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let all = [Self::ControlPlane, Self::Outside].into_iter().chain((1..=MOST_NODES).map(Self::Node));
-        all.into_iter().find(|host| host.to_string() == text).ok_or("a host is control-plane, node-N or outside")
+        let all =
+            [Self::ControlPlane, Self::Gateway, Self::Outside].into_iter().chain((1..=MOST_NODES).map(Self::Node));
+        let all = all.chain((2..=MOST_CONTROL_PLANES).map(Self::Peer));
+        all.into_iter()
+            .find(|host| host.to_string() == text)
+            .ok_or("a host is control-plane, control-plane-N, gateway, node-N or outside")
     }
 }
 
@@ -34,6 +43,8 @@ impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::ControlPlane => f.pad("control-plane"),
+            Self::Peer(number) => f.pad(&format!("control-plane-{number}")),
+            Self::Gateway => f.pad("gateway"),
             Self::Node(number) => f.pad(&format!("node-{number}")),
             Self::Outside => f.pad("outside"),
         }
@@ -41,10 +52,16 @@ impl fmt::Display for Host {
 }
 
 impl Host {
+    pub(super) fn is_control_plane(self) -> bool {
+        matches!(self, Self::ControlPlane | Self::Peer(_))
+    }
+
     /// The last byte of each of its addresses.
     pub(super) fn station(self) -> u8 {
         match self {
             Self::ControlPlane => 1,
+            Self::Peer(number) => number,
+            Self::Gateway => 254,
             Self::Node(number) => 10 + number,
             Self::Outside => 200,
         }

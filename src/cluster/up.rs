@@ -15,9 +15,12 @@ use super::preflight::{self, Machine};
 use super::progress::step;
 use super::publish::{self, Published};
 use super::spec::{ExtraArgument, Spec};
-use super::topology::{Host, IpFamily, MOST_NODES};
+use super::topology::{Host, IpFamily, MOST_CONTROL_PLANES, MOST_NODES};
 use super::{down, egress, image, kept, lan, pki, readiness, settings};
 use crate::signals;
+
+/// What starts before the API answers, in this order.
+const FIRST: [Component; 4] = [Component::Etcd, Component::Apiserver, Component::Door, Component::Containerd];
 
 #[derive(clap::Args, Debug)]
 pub(crate) struct Options {
@@ -27,6 +30,12 @@ pub(crate) struct Options {
     /// How many nodes to start
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=i64::from(MOST_NODES)))]
     nodes: u8,
+    /// How many control planes to start: 1, or 3 or 5 on etcd, of which fewer than half can be lost
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=i64::from(MOST_CONTROL_PLANES)))]
+    control_planes: u8,
+    /// The etcd for several control planes
+    #[arg(long, value_name = "PROGRAM", default_value = "etcd")]
+    etcd: PathBuf,
     /// The service proxy's dataplane [default: ebpf, or iptables with --kube-proxy]
     #[arg(long, value_name = "MODE")]
     proxy_mode: Option<Mode>,
@@ -76,6 +85,10 @@ impl Options {
             self.kube_proxy.is_none() || proxy_mode != Mode::Ebpf,
             "kube-proxy has no ebpf mode; choose another --proxy-mode"
         );
+        ensure!(
+            self.control_planes % 2 == 1,
+            "--control-planes takes 1, 3 or 5: an even number survives no more losses"
+        );
         let program = |flag, path: &Option<PathBuf>| {
             let find = |path: &Path| {
                 preflight::find(path).with_context(|| format!("--{flag}: {} is not a program", path.display()))
@@ -84,6 +97,8 @@ impl Options {
         };
         Ok(Spec {
             nodes: self.nodes,
+            control_planes: self.control_planes,
+            etcd: (self.control_planes > 1).then(|| preflight::program(&self.etcd, "etcd-server")).transpose()?,
             proxy_mode,
             ip_family: self.ip_family,
             api_port: preflight::api_port(self.api_port)?,
@@ -136,7 +151,8 @@ pub(super) async fn run(layout: &Layout, options: Options) -> anyhow::Result<()>
 
 async fn refuse_existing(layout: &Layout) -> anyhow::Result<()> {
     let (name, down) = (&layout.name, layout.command("down"));
-    if host::ask(layout, Host::ControlPlane, Request::Status).await.is_ok() {
+    let runs = async |host| host::ask(layout, host, Request::Status).await.is_ok();
+    if runs(Host::ControlPlane).await || runs(Host::Gateway).await {
         bail!("the cluster \"{name}\" is already up; remove it with {down}, or start another with --name");
     }
     ensure!(
@@ -229,25 +245,27 @@ async fn start_hosts(layout: &Layout, spec: &Spec, machine: &Machine) -> anyhow:
         init.ready(layout).await?;
     }
     if spec.egress {
-        egress::install_rules(layout).await?;
+        egress::install_rules(layout, spec.hub()).await?;
     }
     lan::connect(layout, spec).await
 }
 
 /// The runtimes start alongside, as they need no API and take the longest.
 async fn start_api(layout: &Layout, spec: &Spec) -> anyhow::Result<kube::Client> {
-    host::ask(layout, Host::ControlPlane, Request::Start(Component::Apiserver)).await?;
-    for node in spec.node_hosts() {
-        host::ask(layout, node, Request::Start(Component::Containerd)).await?;
+    for component in FIRST {
+        for host in spec.hosts().filter(|host| spec.components(*host).contains(&component)) {
+            host::ask(layout, host, Request::Start(component)).await?;
+        }
     }
     let api = layout.client().await?;
     readiness::api(&api).await?;
+    readiness::every_api_server(&api, spec).await?;
     Ok(api)
 }
 
 async fn start_the_rest(layout: &Layout, spec: &Spec) -> anyhow::Result<()> {
     for host in spec.hosts() {
-        let rest = spec.components(host).iter().filter(|c| !matches!(c, Component::Apiserver | Component::Containerd));
+        let rest = spec.components(host).iter().filter(|c| !FIRST.contains(c));
         for &component in rest {
             host::ask(layout, host, Request::Start(component)).await?;
         }

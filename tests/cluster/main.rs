@@ -20,5 +20,6 @@ mod machines;
 mod plugin_host;
 mod pods;
 mod pulls;
+mod storage;
 mod traffic;
 mod upstream;

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use nix::sys::signal::{Signal, kill};
@@ -27,6 +27,8 @@ use crate::cluster::topology::Host;
 
 /// Requests are served one at a time, so none may take longer than this.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// A component that exits sooner than this has failed to start, and would again.
+const START_TIME: Duration = Duration::from_secs(2);
 /// The only variables that components inherit from whoever ran `up`.
 const INHERITED: [&str; 4] = ["PATH", "KEELSON_LOG", "RUST_BACKTRACE", "SSL_CERT_FILE"];
 
@@ -65,7 +67,7 @@ struct Supervisor<'a> {
     /// The machine's network and mount namespaces.
     machine: [File; 2],
     exits: unix::Signal,
-    running: HashMap<Pid, Component>,
+    running: HashMap<Pid, (Component, Instant)>,
     states: States,
 }
 
@@ -88,7 +90,7 @@ impl Supervisor<'_> {
     }
 
     fn process_of(&self, component: Component) -> Option<Pid> {
-        self.running.iter().find(|(_, running)| **running == component).map(|(process, _)| *process)
+        self.running.iter().find(|(_, (running, _))| *running == component).map(|(process, _)| *process)
     }
 
     fn start(&mut self, component: Component) -> anyhow::Result<()> {
@@ -102,7 +104,8 @@ impl Supervisor<'_> {
         command.args(&invocation.arguments).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         command.env_clear().envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
         let process = match component {
-            Component::Apiserver => {
+            Component::Door => command.stdin(self.machine[0].try_clone()?).spawn(),
+            Component::Apiserver if !spec.is_replicated() => {
                 // A socket stays in the namespace where it was opened: this one is the way in, with no relay to cross.
                 let door = visit(&self.machine, || TcpListener::bind((Ipv4Addr::LOCALHOST, spec.api_port)));
                 let door = door.with_context(|| format!("cannot listen on port {} of the machine", spec.api_port))?;
@@ -117,7 +120,7 @@ impl Supervisor<'_> {
             _ => command.spawn(),
         };
         let process = process.with_context(|| format!("cannot run {}", invocation.program.display()))?;
-        self.running.insert(Pid::from_raw(process.id().try_into()?), component);
+        self.running.insert(Pid::from_raw(process.id().try_into()?), (component, Instant::now()));
         self.states.insert(component, State::Running);
         Ok(())
     }
@@ -140,8 +143,13 @@ impl Supervisor<'_> {
                 Ok(WaitStatus::Signaled(process, signal, _)) => (process, State::Signalled(signal as i32)),
                 _ => return,
             };
-            if let Some(component) = self.running.remove(&process) {
-                self.states.insert(component, state);
+            let Some((component, since)) = self.running.remove(&process) else { continue };
+            self.states.insert(component, state);
+            // A leader exits when it loses its lease, and counts on being started again as a candidate.
+            let elected = matches!(component, Component::Controllers | Component::Scheduler);
+            let deposed = elected && matches!(state, State::Exited(_)) && since.elapsed() > START_TIME;
+            if deposed && self.site.spec.is_replicated() {
+                self.start(component).unwrap_or_else(|error| warn!("cannot start {component} again: {error:#}"));
             }
         }
     }
