@@ -14,6 +14,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, NodeSpec, NodeStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use keelson_client::{Backoff, describe, status_code};
+use kube::ResourceExt;
 use kube::api::{Api, Patch, PatchParams, PostParams};
 use kube::runtime::watcher::Event;
 use serde_json::json;
@@ -137,13 +138,19 @@ impl Reporter {
         }
     }
 
-    /// A Node that exists already may have been registered with other flags.
-    async fn annotate(&self, node: Arc<Node>) -> kube::Result<Arc<Node>> {
-        let wanted = self.kubelet.cloud.annotation();
-        if node.metadata.annotations.as_ref().and_then(|all| all.get(PROVIDED_IP)) == wanted.as_ref() {
+    /// A Node that exists already may have been made by an administrator, or by a kubelet with other flags.
+    async fn adopt(&self, node: Arc<Node>) -> kube::Result<Arc<Node>> {
+        let provided = self.kubelet.cloud.annotation();
+        let is_own = |key: &str| {
+            key.split_once("kubernetes.io/")
+                .is_some_and(|parts| matches!(parts, ("" | "beta.", "hostname" | "os" | "arch")))
+        };
+        let mut labels = self.registration.labels().clone();
+        labels.retain(|key, value| self.written.is_none() && is_own(key) && node.labels().get(key) != Some(value));
+        if labels.is_empty() && node.annotations().get(PROVIDED_IP) == provided.as_ref() {
             return Ok(node);
         }
-        let patch = Patch::Merge(json!({"metadata": {"annotations": {PROVIDED_IP: wanted}}}));
+        let patch = Patch::Merge(json!({"metadata": {"labels": labels, "annotations": {PROVIDED_IP: provided}}}));
         self.api.patch(&self.kubelet.node_name, &PatchParams::default(), &patch).await.map(Arc::new)
     }
 
@@ -161,7 +168,7 @@ impl Reporter {
                 return Ok(());
             }
             Stored::Absent | Stored::Unknown => return Ok(()),
-            Stored::Present(node) => self.annotate(node.clone()).await?,
+            Stored::Present(node) => self.adopt(node.clone()).await?,
         };
         let current = node.status.clone().unwrap_or_default();
         let desired = kubelet.with_devices_and_volumes(status::desired(&current, &facts, now));

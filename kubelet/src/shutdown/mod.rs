@@ -46,10 +46,10 @@ pub(crate) async fn guard(kubelet: Arc<Kubelet>) {
 async fn serve(kubelet: &Kubelet, stages: &Stages) -> anyhow::Result<Infallible> {
     let logind = Logind::connect().await?;
     let mut announcements = logind.announcements().await?;
+    let (mut under_way, mut lock) = (logind.is_shutting_down().await?, None);
     if let Err(error) = logind.allow_delay(stages.total()).await {
         tracing::warn!("the machine may shut down before its pods have stopped: {error:#}");
     }
-    let (mut under_way, mut lock) = (logind.is_shutting_down().await?, None);
     loop {
         announce(kubelet, under_way);
         let respond = async {

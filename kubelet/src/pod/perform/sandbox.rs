@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow};
 use futures::future::join;
 use jiff::Timestamp;
 use k8s_openapi::api::node::v1::RuntimeClass;
-use keelson_conventions::{QosClass, Resources};
+use keelson_conventions::{QosClass, Resources, read_text};
 use keelson_cri::v1;
 use tokio::time::timeout;
 
@@ -97,7 +97,10 @@ impl Job {
         let config = kubelet.config();
         let of_node = match config.resolv_conf.as_str() {
             "" => None,
-            path => Some(tokio::fs::read_to_string(path).await.with_context(|| format!("reading {path}"))?),
+            path => {
+                let path = path.to_owned();
+                Some(blocking(move || read_text(&path).with_context(|| format!("reading {path}"))).await?)
+            }
         };
         let cluster = dns::ClusterDns { servers: &config.cluster_dns, domain: &config.cluster_domain };
         let (dns, warnings) = dns::resolver(&self.spec, cluster, of_node.as_deref());
