@@ -73,6 +73,8 @@ pub(super) async fn undo(record: &Record) -> anyhow::Result<()> {
     for path in transient.into_iter().chain(["/var/log/pods".into(), "/var/log/containers".into()]) {
         remove(&path)?;
     }
+    // containerd keeps the plugin's answers here, and so may another that still uses the folder.
+    let _ = fs::remove_dir("/var/lib/cni/results").and_then(|()| fs::remove_dir("/var/lib/cni"));
     remove(paths::KUBELET.as_ref())?;
     children(paths::DATA.as_ref()).iter().filter(|path| path.is_dir()).try_for_each(|folder| remove(folder))?;
     remove(paths::DATA.as_ref())
@@ -123,13 +125,13 @@ fn children(folder: &Path) -> Vec<PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }
 
-/// Never deletes through a mount: a pod's volume may be somebody's only copy. A folder that is itself one, as a disk
-/// for the kubelet would be, is emptied and stays.
+/// Never deletes through a mount: a pod's volume may be somebody's only copy. A folder that is itself a mount or
+/// a link, as for a disk of the kubelet's own, is emptied and stays.
 pub(super) fn remove(path: &Path) -> anyhow::Result<()> {
     let removed = if path.is_dir() {
         let real = path.canonicalize()?;
         unmount_below(&real)?;
-        fs::remove_dir_all(real)
+        fs::remove_dir_all(&real).and_then(|()| if path.is_symlink() { fs::create_dir(&real) } else { Ok(()) })
     } else {
         fs::remove_file(path)
     };
