@@ -93,7 +93,8 @@ fn patched(old: Value, patch: &Value, status: bool) -> Value {
 }
 
 fn deleted(mut object: Value, options: &Value, now: Timestamp) -> Value {
-    let is_running = object["spec"]["nodeName"].is_string()
+    let is_running = object["kind"] == "Pod"
+        && object["spec"]["nodeName"].is_string()
         && !matches!(object["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
     let meta = &mut object["metadata"];
     meta["deletionGracePeriodSeconds"] = if is_running && options["gracePeriodSeconds"] != 0 { 30 } else { 0 }.into();
