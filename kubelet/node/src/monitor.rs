@@ -255,8 +255,27 @@ impl Monitor {
         });
     }
 
-    /// These lie on file systems that may hang, so each gets a thread of its own and a deadline.
+    /// Measures only the pods' local and CSI volumes, which costs nothing on a node that has none.
+    pub async fn persistent_volumes(&self) -> Vec<PodStats> {
+        let mut pods: Vec<_> =
+            self.pods.admitted().into_iter().map(|pod| PodStats { pod, ..PodStats::default() }).collect();
+        join_all(pods.iter_mut().map(|pod| self.add_persistent_volumes(pod))).await;
+        pods
+    }
+
     async fn add_persistent_volumes(&self, stats: &mut PodStats) {
+        self.add_local_volumes(stats).await;
+        let uid = uid(&stats.pod);
+        let is_csi = |volume: &Placed| matches!(volume.backing, Backing::CsiFolder | Backing::CsiDevice);
+        let answers = self.volumes.placed(uid).into_iter().filter(is_csi).map(|volume| async move {
+            let fullness = timeout(VOLUME_PATIENCE, self.volumes.fullness(uid, &volume)).await.ok()??;
+            Some((volume, fullness.into()))
+        });
+        stats.volumes.extend(join_all(answers).await.into_iter().flatten());
+    }
+
+    /// These lie on file systems that may hang, so each gets a thread of its own and a deadline.
+    async fn add_local_volumes(&self, stats: &mut PodStats) {
         let is_local = |volume: &Placed| volume.backing == Backing::Local;
         for volume in self.volumes.placed(uid(&stats.pod)).into_iter().filter(is_local) {
             let (memory, path) = (self.memory.clone(), volume.path.clone());
@@ -272,13 +291,6 @@ impl Monitor {
                 stats.volumes.push((volume, usage));
             }
         }
-        let (uid, is_csi) =
-            (uid(&stats.pod), |it: &Placed| matches!(it.backing, Backing::CsiFolder | Backing::CsiDevice));
-        let answers = self.volumes.placed(uid).into_iter().filter(is_csi).map(|volume| async move {
-            let fullness = timeout(VOLUME_PATIENCE, self.volumes.fullness(uid, &volume)).await.ok()??;
-            Some((volume, fullness.into()))
-        });
-        stats.volumes.extend(join_all(answers).await.into_iter().flatten());
     }
 
     fn add_rates(&self, snapshot: &mut Snapshot) {

@@ -48,7 +48,10 @@ impl Routes {
                 let detail = if query.flag("only_cpu_and_memory") { Detail::CpuAndMemory } else { Detail::Storage };
                 Ok(reply::whole("application/json", summary::render(node_name, &self.snapshot(detail).await?, detail)))
             }
-            ["metrics"] => Ok(metrics::reply(metrics.render(node_name, &kubelet.pods()))),
+            ["metrics"] => {
+                let claims = metrics::claims(&monitor.persistent_volumes().await);
+                Ok(metrics::reply(claims + &metrics.render(node_name, &kubelet.pods())))
+            }
             ["metrics", "probes"] => Ok(metrics::reply(metrics.render_probes())),
             ["metrics", "resource"] => {
                 Ok(metrics::reply(metrics::resource(&self.snapshot(Detail::CpuAndMemory).await?)))

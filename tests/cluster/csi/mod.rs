@@ -137,6 +137,8 @@ fn a_volume_is_measured_and_grows(cluster: &Cluster, driver: &Driver) {
     let mut volumes = summary["pods"].as_array().unwrap().iter().flat_map(|it| it["volume"].as_array()).flatten();
     let disk = volumes.find(|it| it["pvcRef"]["name"] == "disk").unwrap_or_else(|| panic!("{summary}"));
     assert_eq!([&disk["usedBytes"], &disk["capacityBytes"]], [5, 1000]);
+    let series = r#"kubelet_volume_stats_used_bytes{namespace="default",persistentvolumeclaim="disk"} 5"#;
+    assert_mentions(cluster.get(&format!("{NODE}/proxy/metrics")).as_str().unwrap(), &[series]);
 
     let published = driver.calls::<NodePublishVolume>().len();
     cluster.patch("/api/v1/persistentvolumes/disk", &json!({"spec": {"capacity": {"storage": "2Gi"}}}));
@@ -180,4 +182,5 @@ fn without_its_driver_a_published_volume_serves_on_and_stays_attached(cluster: &
     remove(cluster, "late");
     assert_eq!(cluster.get(ATTACHMENTS)["items"].as_array().unwrap().len(), 1);
     cluster.delete(&format!("{PODS}/sound"));
+    cluster.await_pod_event("sound", r#"UnmountVolume.TearDown failed for volume "v""#);
 }

@@ -1,5 +1,6 @@
 //! The kubelet's own counters and histograms: `/metrics` and `/metrics/probes`.
 
+mod claims;
 mod page;
 mod usage;
 
@@ -15,6 +16,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
+pub(crate) use self::claims::claims;
 use self::page::{Kind, Labels, Page};
 pub(crate) use self::usage::{cadvisor, resource};
 use crate::reply::{self, Response};

@@ -88,7 +88,11 @@ impl Csi {
             if !target.try_exists().at("inspect", &target)? {
                 return Err(Error::Invalid(format!("CSI driver {name} has put nothing at {}", target.display())));
             }
-            group.map_or(Ok(()), |group| tree::hand_to_group(&target, group, spares_fitting_root))
+            // Many shared file systems let not even root change an owner, and serve their pods all the same.
+            if let Some(Err(error)) = group.map(|group| tree::hand_to_group(&target, group, spares_fitting_root)) {
+                tracing::warn!("{error}");
+            }
+            Ok(())
         })
         .await?;
         if record.progress < Progress::Published { self.note(&mut record, Progress::Published).await } else { Ok(()) }
