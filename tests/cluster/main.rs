@@ -19,6 +19,7 @@ mod lifecycle;
 mod machines;
 mod plugin_host;
 mod pods;
+mod policy;
 mod pulls;
 mod storage;
 mod traffic;
