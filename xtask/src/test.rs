@@ -1,6 +1,9 @@
 //! `cargo xtask test`.
 
-use anyhow::Context;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, ensure};
 
 use crate::{guest, packages, shell};
 
@@ -11,12 +14,18 @@ pub(crate) struct Options {
     /// Run the dataplane suite in an emulated machine, whose kernel has IPVS and SCTP
     #[arg(long)]
     guest: bool,
+    /// Run the kubelet under a real systemd in the emulated machine: its cgroup driver, and a shutdown
+    #[arg(long, conflicts_with_all = ["guest", "filter"])]
+    systemd: bool,
 }
 
 pub(crate) fn run(options: &Options) -> anyhow::Result<()> {
     packages::for_tests()?;
     let mut cargo = shell::cargo();
     cargo.args(["test", "--workspace", "--locked", "--no-fail-fast"]);
+    if options.systemd {
+        return under_systemd(&mut cargo);
+    }
     if options.guest {
         let suite = shell::executables(cargo.arg("--no-run"))?
             .remove("dataplanes")
@@ -29,4 +38,16 @@ pub(crate) fn run(options: &Options) -> anyhow::Result<()> {
         cargo.args(["--config", "target.'cfg(unix)'.runner = 'sudo'"]);
     }
     shell::run(cargo.args(&options.filter))
+}
+
+fn under_systemd(tests: &mut Command) -> anyhow::Result<()> {
+    ensure!(Path::new("/usr/lib/systemd/systemd").exists(), "the guest runs this machine's systemd, and it has none");
+    let built = |cargo: &mut Command, name: &str| {
+        let path = shell::executables(cargo)?.remove(name).with_context(|| format!("cargo built no {name}"))?;
+        anyhow::Ok(path.to_string_lossy().into_owned())
+    };
+    let tests = built(tests.arg("--no-run"), "keelson_node")?;
+    let program = built(shell::cargo().args(["build", "--locked", "--bin", "keelson"]), "keelson")?;
+    let script = shell::root().join("xtask/src/guest-systemd.sh").to_string_lossy().into_owned();
+    guest::run(&guest::Options { command: vec!["sh".into(), script, program, tests] })
 }
