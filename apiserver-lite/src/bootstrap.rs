@@ -60,8 +60,12 @@ pub(crate) async fn maintain(server: &Arc<Server>) -> Result<()> {
 
 /// Points the `kubernetes` Service at the servers that are present.
 pub(crate) async fn advertise(server: &Arc<Server>) -> Result<()> {
-    let present = server.store.attend(server.address).await.map_err(Status::internal)?;
-    ensure_all(server, own_service(server, present), restore_addresses).await
+    match server.store.attend(server.address).await {
+        Ok(present) => ensure_all(server, own_service(server, present), restore_addresses).await?,
+        // Not a reason to refuse to start: an etcd that is out of space still serves reads.
+        Err(error) => tracing::warn!("cannot tell the other API servers of this one: {error:#}"),
+    }
+    Ok(())
 }
 
 /// Every server comes to the same objects, so none undoes another's. They have one port and one family: the first's.

@@ -1,7 +1,7 @@
 //! The local cluster.
 //!
 //! `up` turns its options into a `spec`, writes the `pki` and `settings` into the `layout`, and starts one `host` for
-//! the control plane, each node and the outside, joined by the `lan`. A host's init runs the `component`s when its
+//! each control plane, each node and the outside, joined by the `lan`. A host's init runs the `component`s when its
 //! control socket asks. Everything lives in the cluster's `cgroups` and folder, so `down` needs no other record.
 
 mod cgroups;
