@@ -60,7 +60,7 @@ struct Entry {
 /// A backup shows everything, so it takes the right to list everything as well as the right to its path.
 pub(crate) async fn serve(server: &Server, user: &User) -> Result<Response> {
     let everything = Access { verb: "list", group: "*", resource: "*", ..Access::default() };
-    server.authorizer.require(&server.store, user, &everything)?;
+    server.authorizer.require(&server.store, user, &everything).await?;
     let (contents, encryption) = (server.store.contents(), server.store.encryption());
     let file = tokio::task::spawn_blocking(move || write(&contents, &encryption)).await.map_err(Status::internal)?;
     Ok(response::bytes(StatusCode::OK, "application/gzip", file.map_err(Status::internal)?))

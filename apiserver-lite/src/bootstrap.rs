@@ -8,6 +8,7 @@ use keelson_resources::{User, rbac};
 use serde_json::{Value, json};
 
 use crate::{
+    aggregation,
     authn::{Identity, MASTERS},
     catalog::Kind,
     json::Json,
@@ -37,7 +38,7 @@ pub(crate) async fn install(server: &Arc<Server>) -> Result<()> {
     ensure_all(server, rbac::bootstrap(), restore_grants).await
 }
 
-/// Puts back the system namespaces and priority classes, and the `kubernetes` ServiceCIDR and Service.
+/// Puts back the system namespaces and priority classes, the built-in APIServices, and the `kubernetes` ServiceCIDR and Service.
 pub(crate) async fn maintain(server: &Arc<Server>) -> Result<()> {
     let namespaces =
         NAMESPACES.map(|name| json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}));
@@ -54,14 +55,23 @@ pub(crate) async fn maintain(server: &Arc<Server>) -> Result<()> {
         "metadata": {"name": "kubernetes"},
         "spec": {"cidrs": server.allocator.ranges()},
     });
-    ensure_all(server, namespaces.into_iter().chain(classes).chain([ranges]).collect(), |_, _| ()).await?;
+    ensure_all(
+        server,
+        namespaces.into_iter().chain(classes).chain([ranges]).chain(aggregation::builtin_services()).collect(),
+        |_, _| (),
+    )
+    .await?;
     advertise(server).await
 }
 
-/// Points the `kubernetes` Service at the servers that are present.
+/// Points the `kubernetes` Service at the servers that are present, and publishes whom they trust.
 pub(crate) async fn advertise(server: &Arc<Server>) -> Result<()> {
     match server.store.attend(server.address).await {
-        Ok(present) => ensure_all(server, own_service(server, present), restore_addresses).await?,
+        Ok(present) => {
+            let mut objects = own_service(server, present);
+            objects.push(server.authenticator.published.clone());
+            ensure_all(server, objects, restore_addresses).await?;
+        }
         // Not a reason to refuse to start: an etcd that is out of space still serves reads.
         Err(error) => tracing::warn!("cannot tell the other API servers of this one: {error:#}"),
     }
@@ -103,7 +113,7 @@ fn own_service(server: &Server, mut present: Vec<SocketAddr>) -> Vec<Value> {
 
 fn restore_addresses(stored: &mut Value, wanted: &Value) {
     for (pointer, value) in
-        ["/spec/ports", "/subsets", "/endpoints", "/ports"].map(|pointer| (pointer, wanted.pointer(pointer)))
+        ["/spec/ports", "/subsets", "/endpoints", "/ports", "/data"].map(|pointer| (pointer, wanted.pointer(pointer)))
     {
         if let Some(value) = value {
             stored.set(&pointer.split('/').skip(1).collect::<Vec<_>>(), value.clone());

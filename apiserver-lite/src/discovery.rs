@@ -7,6 +7,7 @@ use keelson_resources::{Resource, Subresource};
 use serde_json::{Value, json};
 
 use crate::{
+    aggregation::{Extension, Offer, Priority},
     catalog::Kind,
     http::{
         query::Query,
@@ -48,7 +49,9 @@ fn version() -> Value {
 
 pub(crate) fn serve(server: &Server, path: &[&str], headers: &HeaderMap) -> Result<Response> {
     let kinds = [&server.catalog.all(&server.store), server.catalog.measured(&server.store)].concat();
-    let groups = groups(&kinds);
+    let (mut groups, extensions) = (groups(&kinds), server.aggregator.all(&server.store));
+    extensions.iter().for_each(|extension| extend(&mut groups, extension, server.aggregator.offer(extension)));
+    groups.sort_by_key(|group| Reverse(group.versions.iter().map(|version| version.priority.group).max()));
     let group = |name: &str| groups.iter().find(|group| group.name == name).ok_or_else(Status::no_such_path);
     let named = || groups.iter().filter(|group| !group.name.is_empty());
     let issuer = &server.authenticator.issuer;
@@ -92,8 +95,15 @@ struct Group<'a> {
 
 struct Version<'a> {
     name: &'a str,
-    api_version: &'a str,
-    resources: Vec<&'a Resource>,
+    api_version: String,
+    priority: Priority,
+    source: Source<'a>,
+}
+
+enum Source<'a> {
+    Own(Vec<&'a Resource>),
+    /// Another server, and what it serves if it is available.
+    Extension(Option<Arc<Offer>>),
 }
 
 fn groups(kinds: &[Arc<Kind>]) -> Vec<Group<'_>> {
@@ -106,11 +116,26 @@ fn groups(kinds: &[Arc<Kind>]) -> Vec<Group<'_>> {
         .filter_map(|group| {
             let versions = group.chunk_by(|a, b| a.version == b.version).filter_map(|resources| {
                 let first = *resources.first()?;
-                Some(Version { name: &first.version, api_version: first.api_version(), resources: resources.to_vec() })
+                let priority = if first.custom { Priority::CUSTOM } else { Priority::BUILTIN };
+                let (api_version, source) = (first.api_version().to_owned(), Source::Own(resources.to_vec()));
+                Some(Version { name: &first.version, api_version, priority, source })
             });
             Some(Group { name: &group.first()?.group, versions: versions.collect() })
         })
         .collect()
+}
+
+/// Adds an aggregated version, in place of this server's own if it has one.
+fn extend<'a>(groups: &mut Vec<Group<'a>>, extension: &'a Extension, offer: Option<Arc<Offer>>) {
+    let Extension { group, version: name, priority, .. } = extension;
+    let version =
+        Version { name, api_version: format!("{group}/{name}"), priority: *priority, source: Source::Extension(offer) };
+    let Some(Group { versions, .. }) = groups.iter_mut().find(|known| known.name == group) else {
+        return groups.push(Group { name: group, versions: vec![version] });
+    };
+    versions.retain(|known| known.name != name);
+    versions.push(version);
+    versions.sort_by_key(|version| (Reverse(version.priority.version), preference(version.name)));
 }
 
 /// Stable before beta before alpha, higher numbers first, and then other names by the alphabet.
@@ -160,7 +185,9 @@ impl Group<'_> {
 impl Version<'_> {
     fn resource_list(&self) -> Value {
         let mut entries = Vec::new();
-        for resource in &self.resources {
+        // Another server is asked for its list itself.
+        let own = if let Source::Own(resources) = &self.source { resources.as_slice() } else { &[] };
+        for resource in own {
             entries.push(with_aliases(
                 resource,
                 json!({
@@ -204,8 +231,14 @@ fn wants_aggregated(headers: &HeaderMap) -> bool {
 /// Everything in one document, which spares a client a request for each version.
 fn aggregated<'a>(groups: impl Iterator<Item = &'a Group<'a>>) -> Response {
     let version = |version: &Version| {
-        let resources: Value = version.resources.iter().map(|resource| aggregated_resource(resource)).collect();
-        json!({"version": version.name, "resources": resources, "freshness": "Current"})
+        let (resources, freshness): (Vec<_>, _) = match &version.source {
+            Source::Own(resources) => {
+                (resources.iter().map(|resource| aggregated_resource(resource)).collect(), "Current")
+            }
+            Source::Extension(Some(offer)) => (offer.resources.clone(), "Current"),
+            Source::Extension(None) => (Vec::new(), "Stale"),
+        };
+        json!({"version": version.name, "resources": resources, "freshness": freshness})
     };
     let group = |group: &Group| json!({"metadata": {"name": group.name}, "versions": group.versions.iter().map(version).collect::<Value>()});
     let items: Value = groups.map(group).collect();

@@ -10,7 +10,9 @@ pub(crate) const NESTING: usize = 100;
 pub(crate) const REQUEST_TIME: Duration = Duration::from_secs(60);
 /// How long a watcher may leave its events unread.
 pub(crate) const WATCH_STALL: Duration = Duration::from_secs(10);
-/// Requests that wait for one webhook.
+/// For a token or authorization webhook to answer, and for an identity provider to give its keys.
+pub(crate) const REVIEW_TIME: Duration = Duration::from_secs(10);
+/// Requests that wait for one webhook, or for the head of one aggregated server's answer.
 pub(crate) const REMOTE_CALLS: usize = 400;
 /// For what a webhook or an identity provider answers, beyond four times what it was sent.
 pub(crate) const REMOTE_ANSWER_BYTES: usize = 2 * BODY_BYTES;

@@ -86,7 +86,7 @@ pub(crate) async fn serve(server: &Server, path: &[&str], query: &Query, headers
     let (format, kinds) = match path {
         ["v2"] if wants_protobuf() => (Format::V2Protobuf, kinds),
         ["v2"] => (Format::V2Json, kinds),
-        ["v3"] => return Ok(index(documents, kinds)),
+        ["v3"] => return Ok(index(server, kinds)),
         ["v3", version @ ..] => {
             (Format::V3, by_version(kinds).remove(&version.join("/")).ok_or_else(Status::no_such_path)?)
         }
@@ -109,12 +109,17 @@ pub(crate) async fn serve(server: &Server, path: &[&str], query: &Query, headers
     Ok(response)
 }
 
-fn index(documents: &Documents, kinds: Vec<Arc<Kind>>) -> Response {
+fn index(server: &Server, kinds: Vec<Arc<Kind>>) -> Response {
     let entry = |(path, kinds): (String, Vec<_>)| {
-        let url = format!("/openapi/v3/{path}?hash={}", documents.fingerprint(Format::V3, &kinds));
+        let url = format!("/openapi/v3/{path}?hash={}", server.openapi.fingerprint(Format::V3, &kinds));
         (path, json!({"serverRelativeURL": url}))
     };
-    let paths: serde_json::Map<_, _> = by_version(kinds).into_iter().map(entry).collect();
+    let mut paths: serde_json::Map<_, _> = by_version(kinds).into_iter().map(entry).collect();
+    for extension in server.aggregator.all(&server.store) {
+        if let Some(url) = server.aggregator.offer(&extension).and_then(|offer| offer.openapi.clone()) {
+            paths.insert(format!("apis/{}/{}", extension.group, extension.version), json!({"serverRelativeURL": url}));
+        }
+    }
     response::json(StatusCode::OK, &json!({"paths": paths}))
 }
 

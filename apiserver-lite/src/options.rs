@@ -1,8 +1,16 @@
 //! The command line, in upstream's spelling.
 
-use std::{net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
+use std::{
+    net::IpAddr,
+    ops::RangeInclusive,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use ipnet::IpNet;
+use serde_json::Value;
+
+use crate::{audit, authn, authz};
 
 #[derive(clap::Args, Debug)]
 pub struct Options {
@@ -65,6 +73,22 @@ pub struct Options {
     /// Most writes in flight; 0 for no limit
     #[arg(long, default_value_t = 200)]
     pub(crate) max_mutating_requests_inflight: usize,
+    /// Certificate to show to aggregated API servers, which then believe the user in the headers
+    #[arg(long, requires = "proxy_client_key_file")]
+    pub(crate) proxy_client_cert_file: Option<PathBuf>,
+    /// Key of the certificate shown to aggregated API servers
+    #[arg(long, requires = "proxy_client_cert_file")]
+    pub(crate) proxy_client_key_file: Option<PathBuf>,
+    #[command(flatten)]
+    pub(crate) front_proxy: authn::front_proxy::Options,
+    #[command(flatten)]
+    pub(crate) oidc: authn::oidc::Options,
+    #[command(flatten)]
+    pub(crate) token_webhook: authn::token_webhook::Options,
+    #[command(flatten)]
+    pub(crate) authorization: authz::Options,
+    #[command(flatten)]
+    pub(crate) audit: audit::Options,
 }
 
 fn port_range(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
@@ -75,4 +99,12 @@ fn port_range(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
 
 pub(crate) fn duration(text: &str) -> Result<Duration, jiff::Error> {
     text.parse::<jiff::SignedDuration>()?.try_into()
+}
+
+/// The one object, in YAML or JSON, of a file that a flag names.
+pub(crate) fn read_document(path: &Path) -> anyhow::Result<Value> {
+    let documents = keelson_conventions::decode_documents(&std::fs::read(path)?)?;
+    let count = documents.len();
+    let [document] = documents.try_into().map_err(|_| anyhow::anyhow!("it must hold one document, not {count}"))?;
+    Ok(document)
 }

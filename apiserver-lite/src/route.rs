@@ -1,13 +1,15 @@
 //! A request's way in: authenticate, authorize, take a slot, and hand over.
 
-use std::{sync::Arc, time::Instant};
+use std::{net::IpAddr, sync::Arc, time::Instant};
 
 use http::{HeaderMap, Method};
 use keelson_resources::{Access, User};
 use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 
 use crate::{
+    audit::Trail,
     authn::{MASTERS, Peer, impersonation},
+    authz::Decision,
     connect, discovery,
     http::{
         Request,
@@ -23,11 +25,20 @@ use crate::{
     status::{Result, Status},
 };
 
-pub(crate) async fn answer(server: Arc<Server>, peer: Peer, request: Request) -> Response {
+pub(crate) async fn answer(server: Arc<Server>, peer: Peer, client: IpAddr, request: Request) -> Response {
+    let trail = Trail::new(server.auditor.as_ref(), &request, client);
+    if !trail.wants_outcome() {
+        return respond(server, peer, trail, request).await;
+    }
+    let answered = tokio::spawn(Box::pin(respond(server, peer, trail, request))).await;
+    answered.unwrap_or_else(|cause| response::failure(Status::internal(cause)))
+}
+
+async fn respond(server: Arc<Server>, peer: Peer, trail: Trail, request: Request) -> Response {
     let started = Instant::now();
     let (method, uri) = (request.method().clone(), request.uri().clone());
     let mut labels = Labels::default();
-    let response = route(&server, &peer, request, &mut labels).await.unwrap_or_else(|status| {
+    let response = route(&server, &peer, &trail, request, &mut labels).await.unwrap_or_else(|status| {
         if status.code().is_server_error() {
             tracing::warn!(%method, path = uri.path(), %status, "request failed");
         }
@@ -35,30 +46,42 @@ pub(crate) async fn answer(server: Arc<Server>, peer: Peer, request: Request) ->
     });
     tracing::debug!(%method, path = uri.path(), code = response.status().as_u16(), took = ?started.elapsed());
     server.metrics.record(labels, response.status(), started.elapsed());
-    response
+    trail.finish(response).await
 }
 
-async fn route(server: &Arc<Server>, peer: &Peer, mut request: Request, labels: &mut Labels) -> Result<Response> {
+async fn route(
+    server: &Arc<Server>,
+    peer: &Peer,
+    trail: &Trail,
+    mut request: Request,
+    labels: &mut Labels,
+) -> Result<Response> {
     // First of all, as who may do what is in the store too. These few paths must answer without it.
     if !matches!(request.uri().path(), "/livez" | "/livez/ping" | "/version" | "/metrics") {
         server.store.catch_up().await.map_err(|cause| Status::unavailable(cause).retry_after(1))?;
     }
-    let user = identify(server, peer, request.headers_mut())?;
+    let user = identify(server, peer, trail, request.headers_mut()).await?;
     let query = Query::parse(request.uri().query().unwrap_or_default());
     if let Some(response) = discovery::public(request.uri().path(), &query) {
         return Ok(response);
     }
     let user = user.or_else(|| crate::authn::bootstrap::stranger(&request)).ok_or_else(Status::unauthorized)?;
     let Some(mut target) = Target::parse(request.uri().path())? else {
-        return non_resource(server, &user, &query, request).await;
+        return Box::pin(non_resource(server, &user, trail, &query, request)).await;
     };
     let verb = Verb::of(request.method(), &target, query.is_on("watch"))?;
-    authorize(server, &user, verb, &target, &query)?;
+    authorize(server, &user, trail, &target.access(verb, &FieldSelector::of(verb, &query)?)).await?;
+    if let Some(extension) = server.aggregator.find(&server.store, &target.group, &target.version) {
+        trail.accompany(&mut request);
+        return Box::pin(extension.forward(&server.store, &user, request)).await;
+    }
     let mut call = Call::new(Arc::clone(server), user, &target, query, request.headers())?;
+    call.trail = trail.clone();
     *labels = Labels::of(verb, &target);
     call.allow(verb)?;
     if let Some(connection) = connect::Kind::of(call.subresource) {
         call.admit_connection(&mut target.rest).await?;
+        trail.accompany(&mut request);
         return connect::serve(&call, connection, &target.rest, request).await;
     }
     if verb == Verb::Watch {
@@ -83,29 +106,27 @@ async fn route(server: &Arc<Server>, peer: &Peer, mut request: Request, labels: 
         .map_err(Status::internal)?
 }
 
-fn identify(server: &Server, peer: &Peer, headers: &mut HeaderMap) -> Result<Option<Arc<User>>> {
-    let Some(user) = server.authenticator.authenticate(&server.store, peer, headers)? else { return Ok(None) };
-    let other = impersonation::take(headers, |access| server.authorizer.require(&server.store, &user, access))?;
-    Ok(Some(other.map_or(user, Arc::new)))
+async fn identify(server: &Server, peer: &Peer, trail: &Trail, headers: &mut HeaderMap) -> Result<Option<Arc<User>>> {
+    let user = server.authenticator.authenticate(&server.store, peer, headers).await?;
+    trail.begin(user.as_deref()).await?;
+    let Some(user) = user else { return Ok(None) };
+    let Some(asked) = impersonation::take(headers)? else { return Ok(Some(user)) };
+    for access in &impersonation::permissions(&asked) {
+        server.authorizer.require(&server.store, &user, access).await?;
+    }
+    let other = impersonation::complete(asked);
+    trail.impersonates(&other);
+    Ok(Some(Arc::new(other)))
 }
 
-fn authorize(server: &Server, user: &User, verb: Verb, target: &Target, query: &Query) -> Result<()> {
-    let selects = matches!(verb, Verb::List | Verb::Watch | Verb::DeleteCollection);
-    let fields: FieldSelector = query.get("fieldSelector").filter(|_| selects).unwrap_or_default().parse()?;
-    let selected_name = fields.exactly("metadata.name").filter(|_| verb.is_read() && target.name.is_empty());
-    // A namespace is inside itself, so that a role there can grant access to it.
-    let is_namespace = target.group.is_empty() && target.resource == "namespaces";
-    let access = Access {
-        verb: verb.as_str(),
-        group: &target.group,
-        resource: &target.resource,
-        subresource: &target.subresource,
-        namespace: if is_namespace { &target.name } else { &target.namespace },
-        name: selected_name.unwrap_or(&target.name),
-        path: None,
-        selected_node: fields.exactly("spec.nodeName"),
-    };
-    server.authorizer.require(&server.store, user, &access)
+async fn authorize(server: &Server, user: &User, trail: &Trail, access: &Access<'_>) -> Result<()> {
+    let decision = server.authorizer.decide(&server.store, user, access).await;
+    trail.annotate(
+        "authorization.k8s.io/decision",
+        if matches!(decision, Decision::Allow(_)) { "allow" } else { "forbid" },
+    );
+    trail.annotate("authorization.k8s.io/reason", decision.reason());
+    decision.enforce(user, access)
 }
 
 /// Administrators are served even when every slot is taken, so that they can end an overload.
@@ -124,11 +145,20 @@ fn readable(headers: &HeaderMap, query: &Query) -> Option<Readable> {
     }
 }
 
-async fn non_resource(server: &Server, user: &User, query: &Query, request: Request) -> Result<Response> {
+async fn non_resource(
+    server: &Server,
+    user: &User,
+    trail: &Trail,
+    query: &Query,
+    request: Request,
+) -> Result<Response> {
+    let verb = request.method().as_str().to_ascii_lowercase();
+    let access = Access { verb: &verb, path: Some(request.uri().path()), ..Access::default() };
+    authorize(server, user, trail, &access).await?;
+    if let Some(extension) = server.aggregator.describer(&server.store, request.uri().path()) {
+        return extension.forward(&server.store, user, request).await;
+    }
     let (request, _) = request.into_parts();
-    let verb = request.method.as_str().to_ascii_lowercase();
-    let access = Access { verb: &verb, path: Some(request.uri.path()), ..Access::default() };
-    server.authorizer.require(&server.store, user, &access)?;
     if !matches!(request.method, Method::GET | Method::HEAD) {
         return Err(Status::method_not_allowed());
     }

@@ -3,13 +3,14 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use keelson_resources::Cluster;
-use rustls::server::danger::ClientCertVerifier;
 use serde_json::Value;
 use tokio::sync::{Mutex, Semaphore};
 
 use crate::{
     Options,
+    aggregation::Aggregator,
     allocator::Allocator,
+    audit::Auditor,
     authn::Authenticator,
     authz::Authorizer,
     catalog::Catalog,
@@ -29,6 +30,8 @@ pub(crate) struct Server {
     pub(crate) catalog: Catalog,
     pub(crate) authenticator: Authenticator,
     pub(crate) authorizer: Authorizer,
+    pub(crate) aggregator: Aggregator,
+    pub(crate) auditor: Option<Arc<Auditor>>,
     pub(crate) allocator: Allocator,
     pub(crate) dialer: Dialer,
     pub(crate) meter: Meter,
@@ -41,9 +44,10 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub(crate) async fn open(options: &Options, clients: Option<Arc<dyn ClientCertVerifier>>) -> anyhow::Result<Self> {
+    pub(crate) async fn open(options: &Options) -> anyhow::Result<Self> {
         let slots = |limit| Arc::new(Semaphore::new(if limit == 0 { Semaphore::MAX_PERMITS } else { limit }));
-        let authenticator = Authenticator::new(options, clients)?;
+        let authenticator = Authenticator::new(options)?;
+        let (aggregator, auditor) = (Aggregator::new(options)?, Auditor::new(&options.audit)?);
         let dialer = Dialer::new(options)?;
         let allocator = Allocator::new(&options.service_cluster_ip_range, options.service_node_port_range.clone())?;
         let (store, stale) = Store::open(&options.store).await?;
@@ -52,7 +56,9 @@ impl Server {
             address: (options.advertise_address, options.secure_port).into(),
             catalog: Catalog::new(!options.metric_resolution.is_zero()),
             authenticator,
-            authorizer: Authorizer::new(&store),
+            authorizer: Authorizer::new(&options.authorization, &store)?,
+            aggregator,
+            auditor,
             allocator,
             dialer,
             meter: Meter::new(options.metric_resolution),

@@ -146,6 +146,11 @@ impl Status {
         Self::new(StatusCode::GATEWAY_TIMEOUT, "Timeout", format!("Timeout: {message}"))
     }
 
+    pub(crate) fn because(mut self, reason: impl Display) -> Self {
+        self.0.message = format!("{}: {reason}", self.0.message);
+        self
+    }
+
     fn about(self, resource: &Resource, name: &str) -> Self {
         self.details(&resource.group, &resource.plural, name)
     }

@@ -59,6 +59,22 @@ impl Invocation {
         word.push(value);
         self.word(word)
     }
+
+    /// Lets an API server speak for its users to aggregated servers, unless its keys date from before it could.
+    pub(crate) fn front_proxy(self, keys: &Path) -> Self {
+        let (authority, client) = pki::front_proxy(keys);
+        if !authority.exists() {
+            return self;
+        }
+        self.flag("proxy-client-cert-file", client.certificate)
+            .flag("proxy-client-key-file", client.key)
+            .flag("requestheader-client-ca-file", authority)
+            .flag("requestheader-allowed-names", pki::FRONT_PROXY)
+            .flag("requestheader-username-headers", "X-Remote-User")
+            .flag("requestheader-uid-headers", "X-Remote-Uid")
+            .flag("requestheader-group-headers", "X-Remote-Group")
+            .flag("requestheader-extra-headers-prefix", "X-Remote-Extra-")
+    }
 }
 
 /// A host of a cluster: all that a component's command line depends on.
@@ -137,6 +153,7 @@ impl Site<'_> {
             false => own.flag("data-dir", self.layout.host(self.host).join("store")),
         };
         stored
+            .front_proxy(&self.layout.secrets())
             .flag("bind-address", everywhere)
             .flag("secure-port", API_PORT.to_string())
             .flag("advertise-address", self.host.ip(Family::V4).to_string())

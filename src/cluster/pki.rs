@@ -94,14 +94,21 @@ pub(super) fn signer(layout: &Layout) -> Files {
     Files::named(layout, "ca")
 }
 
+pub(super) const FRONT_PROXY: &str = "front-proxy-client";
+
+/// The front proxy's authority, and its one client.
+pub(super) fn front_proxy(folder: &Path) -> (PathBuf, Files) {
+    (folder.join("front-proxy-ca.crt"), Files::within(folder, FRONT_PROXY))
+}
+
 /// The API server shows `front-proxy-client` to aggregated servers, which then believe whom it says it speaks for. So
 /// its authority signs nothing else.
 pub(crate) fn write_front_proxy(folder: &Path) -> anyhow::Result<()> {
-    let (authority, client) = (folder.join("front-proxy-ca.crt"), Files::within(folder, "front-proxy-client"));
+    let (authority, client) = front_proxy(folder);
     if authority.exists() {
         return Ok(());
     }
-    let (ca, name) = (Authority::new("keelson-front-proxy-ca")?, subject("front-proxy-client", None));
+    let (ca, name) = (Authority::new("keelson-front-proxy-ca")?, subject(FRONT_PROXY, None));
     client.write(&ca.issue(CertificateParams::default(), name, ExtendedKeyUsagePurpose::ClientAuth)?)?;
     write_private(&authority, &ca.0.pem())
 }

@@ -58,6 +58,7 @@ pub(super) fn invocation(record: &Record, component: Component) -> Invocation {
 fn apiserver(record: &Record, own: Invocation) -> Invocation {
     let everywhere = if record.node_ips.iter().any(IpAddr::is_ipv6) { "::" } else { "0.0.0.0" };
     own.flag("data-dir", data("store"))
+        .front_proxy(&paths::pki(""))
         .flag("bind-address", everywhere)
         .flag("secure-port", list(record.api_port.as_slice()))
         .flag("advertise-address", list(record.node_ips.get(..1).unwrap_or_default()))

@@ -11,6 +11,7 @@ mod chaos;
 mod csi;
 mod devices;
 mod egress;
+mod extensions;
 mod fixture;
 #[path = "../../src/image.rs"]
 mod image;

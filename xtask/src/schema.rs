@@ -41,6 +41,7 @@ const PACKAGES: &[&str] = &[
     "api/scheduling/v1",
     "api/storage/v1",
     "apiextensions-apiserver/pkg/apis/apiextensions/v1",
+    "kube-aggregator/pkg/apis/apiregistration/v1",
 ];
 
 /// Types with a JSON form of their own, which the schema crate knows by name.
@@ -59,7 +60,7 @@ const OPAQUE: &[&str] = &[
 
 #[derive(clap::Args, Debug)]
 pub(crate) struct Options {
-    /// A folder with the sources of k8s.io/api, apimachinery and apiextensions-apiserver, such as
+    /// A folder with the sources of k8s.io/api, apimachinery, apiextensions-apiserver and kube-aggregator, such as
     /// staging/src/k8s.io in a checkout of Kubernetes 1.34.
     sources: PathBuf,
 }

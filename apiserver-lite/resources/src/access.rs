@@ -30,6 +30,8 @@ impl User {
 pub struct Access<'a> {
     pub verb: &'a str,
     pub group: &'a str,
+    /// RBAC does not heed it, but a webhook may.
+    pub version: &'a str,
     pub resource: &'a str,
     pub subresource: &'a str,
     pub namespace: &'a str,

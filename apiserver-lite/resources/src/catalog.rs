@@ -7,8 +7,8 @@ use crate::Subresource::{
     Scale, Status, Token,
 };
 use crate::kinds::{
-    apps, autoscaler, batch, certificate, config, definition, endpoints, event, limits, namespace, networking, node,
-    pod, review, role, scheduling, service, storage, volume, webhook,
+    api_service, apps, autoscaler, batch, certificate, config, definition, endpoints, event, limits, namespace,
+    networking, node, pod, review, role, scheduling, service, storage, volume, webhook,
 };
 use crate::resource::View;
 use crate::rules::Rules;
@@ -57,6 +57,7 @@ fn named_groups() -> Vec<Resource> {
     const RBAC: &str = "rbac.authorization.k8s.io/v1";
     const STORAGE: &str = "storage.k8s.io/v1";
     vec![
+        row("apiregistration.k8s.io/v1", "APIService", &api_service::API_SERVICE).category("api-extensions").global().with(&[Status]).needs_version(),
         row("apps/v1", "ControllerRevision", &apps::CONTROLLER_REVISION),
         row("apps/v1", "DaemonSet", &apps::DAEMON_SET).short("ds").category("all").with(&[Status]),
         row("apps/v1", "Deployment", &apps::DEPLOYMENT).short("deploy").category("all").with(&[Scale, Status]),

@@ -30,7 +30,7 @@ pub use access::{Access, Cluster, Denied, User};
 pub use catalog::{builtin, find};
 pub use error::{ErrorKind, FieldError};
 pub use kinds::usage::measured;
-pub use kinds::{definition, pod, service};
+pub use kinds::{api_service, definition, pod, service};
 pub use resource::{Resource, Storage};
 pub use subresource::Subresource;
 pub use table::Column;

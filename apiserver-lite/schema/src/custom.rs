@@ -2,7 +2,7 @@
 //! defaults and validates objects, and gives the shape by which their fields are owned.
 
 mod compile;
-mod condition;
+mod expression;
 mod formats;
 mod library;
 mod prune;
@@ -17,7 +17,7 @@ use std::fmt::Display;
 use regex::Regex;
 use serde_json::Value;
 
-pub use self::condition::Condition;
+pub use self::expression::Expression;
 use self::rules::Rule;
 use crate::path::Path;
 use crate::shape::{Field, Identity, List, Shape, Struct, StructRef};

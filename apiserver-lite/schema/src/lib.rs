@@ -25,8 +25,8 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-pub use self::custom::Condition;
 use self::custom::Definition;
+pub use self::custom::Expression;
 pub use self::error::{DecodeError, Dropped, PatchError, Violation};
 pub use self::json::decode_json;
 pub use self::jsonpath::JsonPath;

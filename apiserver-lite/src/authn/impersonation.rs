@@ -7,38 +7,54 @@ use percent_encoding::percent_decode_str;
 use super::Identity;
 use crate::status::{Result, Status};
 
-/// The user that the headers ask for, if `permit` allows every part of that identity. The headers are removed.
-pub(crate) fn take(headers: &mut HeaderMap, permit: impl Fn(&Access) -> Result<()>) -> Result<Option<User>> {
-    let Some(asked) = take_headers(headers) else { return Ok(None) };
-    if asked.name.is_empty() {
-        return Err(Status::bad_request("requested groups, a UID or extra fields without impersonating a user"));
+/// The user that the headers ask for, as they give it. They are removed.
+pub(crate) fn take(headers: &mut HeaderMap) -> Result<Option<User>> {
+    match take_headers(headers) {
+        Some(asked) if asked.name.is_empty() => {
+            Err(Status::bad_request("requested groups, a UID or extra fields without impersonating a user"))
+        }
+        asked => Ok(asked),
     }
+}
+
+fn account(user: &User) -> Option<(&str, &str)> {
+    user.name.strip_prefix("system:serviceaccount:")?.split_once(':')
+}
+
+/// One for each part of the identity, and all are needed.
+pub(crate) fn permissions(asked: &User) -> Vec<Access<'_>> {
     let impersonate = Access { verb: "impersonate", ..Access::default() };
-    let account = asked.name.strip_prefix("system:serviceaccount:").and_then(|rest| rest.split_once(':'));
-    permit(&match account {
+    let mut needed = vec![match account(asked) {
         Some((namespace, name)) => Access { resource: "serviceaccounts", namespace, name, ..impersonate },
         None => Access { resource: "users", name: &asked.name, ..impersonate },
-    })?;
-    for name in &asked.groups {
-        permit(&Access { resource: "groups", name, ..impersonate })?;
-    }
+    }];
+    needed.extend(asked.groups.iter().map(|name| Access { resource: "groups", name, ..impersonate }));
     let group = "authentication.k8s.io";
     if !asked.uid.is_empty() {
-        permit(&Access { group, resource: "uids", name: &asked.uid, ..impersonate })?;
+        needed.push(Access { group, resource: "uids", name: &asked.uid, ..impersonate });
     }
     for (subresource, values) in &asked.extra {
-        for name in values {
-            permit(&Access { group, resource: "userextras", subresource, name, ..impersonate })?;
-        }
+        needed.extend(values.iter().map(|name| Access {
+            group,
+            resource: "userextras",
+            subresource,
+            name,
+            ..impersonate
+        }));
     }
+    needed
+}
+
+/// Adds the groups that come with the identity.
+pub(crate) fn complete(asked: User) -> User {
     let unauthenticated = "system:unauthenticated";
-    let groups = match account {
+    let groups = match account(&asked) {
         Some((namespace, name)) if asked.groups.is_empty() => User::service_account(namespace, name).groups,
         _ if asked.is_in(unauthenticated) => asked.groups.clone(),
         _ if asked.name == "system:anonymous" => [asked.groups.as_slice(), &[unauthenticated.into()]].concat(),
         _ => User::authenticated(&asked.name, asked.groups.iter().map(String::as_str)).groups,
     };
-    Ok(Some(User { groups, ..asked }))
+    User { groups, ..asked }
 }
 
 fn take_headers(headers: &mut HeaderMap) -> Option<User> {
@@ -75,19 +91,21 @@ mod tests {
     #[test]
     fn a_service_account_brings_its_groups() {
         let mut headers = headers(&[("impersonate-user", "system:serviceaccount:ns:robot")]);
-        let user = take(&mut headers, |_| Ok(())).unwrap().unwrap();
+        let user = complete(take(&mut headers).unwrap().unwrap());
         assert_eq!(user.groups, ["system:serviceaccounts", "system:serviceaccounts:ns", "system:authenticated"]);
         assert!(headers.is_empty());
     }
 
     #[test]
     fn each_part_of_the_identity_needs_its_own_permission() {
-        let only_users =
-            |access: &Access| if access.resource == "users" { Ok(()) } else { Err(Status::unauthorized()) };
-        assert!(take(&mut headers(&[("impersonate-user", "ann")]), only_users).is_ok());
         for part in ["impersonate-group", "impersonate-uid", "impersonate-extra-scopes"] {
-            assert!(take(&mut headers(&[("impersonate-user", "ann"), (part, "x")]), only_users).is_err(), "{part}");
-            assert!(take(&mut headers(&[(part, "x")]), |_| Ok(())).is_err(), "{part} without a user");
+            let asked = take(&mut headers(&[("impersonate-user", "ann"), (part, "x")])).unwrap().unwrap();
+            assert_eq!(
+                permissions(&asked).iter().map(|access| access.name).collect::<Vec<_>>(),
+                ["ann", "x"],
+                "{part}"
+            );
+            assert!(take(&mut headers(&[(part, "x")])).is_err(), "{part} without a user");
         }
     }
 }

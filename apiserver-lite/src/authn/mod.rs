@@ -1,9 +1,12 @@
-//! Who is asking: the subject of a client certificate, or the bearer of a token.
+//! Who is asking: the subject of a client certificate, the bearer of a token, or whom a front proxy names.
 
 pub(crate) mod bootstrap;
+pub(crate) mod front_proxy;
 pub(crate) mod impersonation;
+pub(crate) mod oidc;
 pub(crate) mod service_account;
 mod token_file;
+pub(crate) mod token_webhook;
 
 use std::{path::Path, sync::Arc};
 
@@ -17,14 +20,18 @@ use rustls::{
     pki_types::{CertificateDer, UnixTime},
     server::danger::ClientCertVerifier,
 };
+use serde_json::{Value, json};
 
 use self::{
+    front_proxy::FrontProxy,
     service_account::{Issuer, TokenError},
     token_file::TokenFile,
+    token_webhook::TokenWebhook,
 };
 use crate::{
     Options,
     http::tls,
+    json::Json,
     status::{Result, Status},
     store::Store,
 };
@@ -57,12 +64,29 @@ impl Identity for User {
     }
 }
 
+/// A user as reviews and the audit log spell it.
+pub(crate) fn user_info(user: &User) -> Value {
+    let mut info = json!({"username": user.name, "groups": user.groups});
+    if !user.uid.is_empty() {
+        info.set(&["uid"], user.uid.as_str());
+    }
+    if !user.extra.is_empty() {
+        info.set(&["extra"], json!(user.extra));
+    }
+    info
+}
+
 /// What a connection's client certificate proved. The chain is checked once, the expiry on every request.
 #[derive(Clone)]
 pub(crate) enum Peer {
     Anonymous,
     Untrusted,
-    Trusted { user: Arc<User>, until: i64 },
+    /// As a user, as a front proxy, or as both.
+    Trusted {
+        user: Option<Arc<User>>,
+        is_proxy: bool,
+        until: i64,
+    },
 }
 
 pub(crate) struct Authenticator {
@@ -70,10 +94,15 @@ pub(crate) struct Authenticator {
     tokens: TokenFile,
     takes_bootstrap_tokens: bool,
     pub(crate) issuer: Issuer,
+    front_proxy: Option<FrontProxy>,
+    providers: Vec<oidc::Provider>,
+    webhook: Option<TokenWebhook>,
+    /// The ConfigMap that tells aggregated servers whom to trust.
+    pub(crate) published: Value,
 }
 
 impl Authenticator {
-    pub(crate) fn new(options: &Options, clients: Option<Arc<dyn ClientCertVerifier>>) -> anyhow::Result<Self> {
+    pub(crate) fn new(options: &Options) -> anyhow::Result<Self> {
         let read_tokens = |path: &Path| {
             let parsed = || anyhow::Ok(TokenFile::parse(&keelson_conventions::read_text(path)?)?);
             parsed().with_context(|| format!("cannot read the tokens in {}", path.display()))
@@ -82,46 +111,66 @@ impl Authenticator {
         let key = &options.service_account_signing_key_file;
         let issuer = Issuer::new(options.service_account_issuer.clone(), tls::private_key(key)?.secret_der())
             .with_context(|| format!("cannot sign tokens with {}", key.display()))?;
-        Ok(Self { clients, tokens, takes_bootstrap_tokens: options.enable_bootstrap_token_auth, issuer })
+        Ok(Self {
+            clients: options.client_ca_file.as_deref().map(tls::client_verifier).transpose()?,
+            front_proxy: FrontProxy::new(&options.front_proxy)?,
+            providers: oidc::providers(&options.oidc)?,
+            webhook: TokenWebhook::new(&options.token_webhook)?,
+            published: front_proxy::published(options)?,
+            tokens,
+            takes_bootstrap_tokens: options.enable_bootstrap_token_auth,
+            issuer,
+        })
     }
 
     pub(crate) fn peer(&self, chain: Option<&[CertificateDer<'_>]>) -> Peer {
-        let (Some((leaf, intermediates)), Some(clients)) = (chain.and_then(<[_]>::split_first), &self.clients) else {
-            return Peer::Anonymous;
-        };
-        match clients.verify_client_cert(leaf, intermediates, UnixTime::now()) {
-            Ok(_) => subject(leaf).unwrap_or(Peer::Untrusted),
-            Err(error) => {
+        let Some((leaf, intermediates)) = chain.and_then(<[_]>::split_first) else { return Peer::Anonymous };
+        let Some((user, until)) = subject(leaf) else { return Peer::Untrusted };
+        let verify = |by: &Arc<dyn ClientCertVerifier>| by.verify_client_cert(leaf, intermediates, UnixTime::now());
+        let vouches = |proxy: &FrontProxy| proxy.allows(&user.name) && verify(&proxy.verifier).is_ok();
+        match (self.clients.as_ref().map(verify), self.front_proxy.as_ref().is_some_and(vouches)) {
+            (Some(Ok(_)), is_proxy) => Peer::Trusted { user: Some(Arc::new(user)), is_proxy, until },
+            (_, true) => Peer::Trusted { user: None, is_proxy: true, until },
+            (Some(Err(error)), false) => {
                 tracing::info!(%error, "refused a client certificate");
                 Peer::Untrusted
             }
+            (None, false) => Peer::Untrusted,
         }
     }
 
     /// The request's user, or `None` if it offers no credentials. The credentials are taken out of the headers, so
     /// that nothing further on can pass them to a pod.
-    pub(crate) fn authenticate(
+    pub(crate) async fn authenticate(
         &self,
         store: &Store,
         peer: &Peer,
         headers: &mut HeaderMap,
     ) -> Result<Option<Arc<User>>> {
-        match (peer, take_token(headers)) {
-            (Peer::Trusted { user, until }, _) if Timestamp::now().as_second() <= *until => Ok(Some(Arc::clone(user))),
-            (_, Some(token)) => match self.review(store, &token, &[]) {
+        let named = self.front_proxy.as_ref().and_then(|proxy| proxy.take(headers));
+        let certified = match peer {
+            Peer::Trusted { user, is_proxy, until } if Timestamp::now().as_second() <= *until => {
+                named.filter(|_| *is_proxy).map(Arc::new).or_else(|| user.clone())
+            }
+            _ => None,
+        };
+        match (certified, take_token(headers)) {
+            (Some(user), _) => Ok(Some(user)),
+            (None, Some(token)) => match self.review(store, &token, &[]).await {
                 Ok((user, _)) => Ok(Some(Arc::new(user))),
+                Err(error @ TokenError::Unavailable(_)) => Err(Status::unauthorized().because(error)),
                 Err(error) => {
                     tracing::debug!(%error, "refused a token");
                     Err(Status::unauthorized())
                 }
             },
-            (Peer::Anonymous, None) => Ok(None),
-            (_, None) => Err(Status::unauthorized()),
+            (None, None) if matches!(peer, Peer::Anonymous) => Ok(None),
+            (None, None) => Err(Status::unauthorized()),
         }
     }
 
     /// A token's user, and which of the audiences it is good for. No audiences means this server's own.
-    pub(crate) fn review(
+    pub(crate) async fn review(
         &self,
         store: &Store,
         token: &str,
@@ -129,22 +178,51 @@ impl Authenticator {
     ) -> Result<(User, Vec<String>), TokenError> {
         let own = std::slice::from_ref(&self.issuer.url);
         let audiences = if audiences.is_empty() { own } else { audiences };
+        match self.review_own(store, token, audiences) {
+            // A token that this server has signed is never shown to another, even if it is no good.
+            Err(TokenError::Invalid) => Box::pin(self.review_foreign(store, token, audiences)).await,
+            outcome => outcome,
+        }
+    }
+
+    async fn review_foreign(
+        &self,
+        store: &Store,
+        token: &str,
+        audiences: &[String],
+    ) -> Result<(User, Vec<String>), TokenError> {
+        let own = &self.issuer.url;
+        let outcome = match oidc::issuer_of(&self.providers, token).filter(|_| audiences.contains(own)) {
+            Some(provider) => provider.verify(store, token).await.map(|user| (user, vec![own.clone()])),
+            None => Err(TokenError::Invalid),
+        };
+        match (outcome, &self.webhook) {
+            (Err(first), Some(webhook)) => match webhook.verify(store, token, audiences, own).await {
+                Err(TokenError::Invalid) => Err(first),
+                second => second,
+            },
+            (outcome, _) => outcome,
+        }
+    }
+
+    fn review_own(&self, store: &Store, token: &str, audiences: &[String]) -> Result<(User, Vec<String>), TokenError> {
         let joining = || self.takes_bootstrap_tokens.then(|| bootstrap::bearer(store, token)).flatten();
         match self.tokens.user(token).cloned().or_else(joining) {
-            Some(user) if audiences.contains(&self.issuer.url) => Ok((user, own.to_vec())),
+            Some(user) if audiences.contains(&self.issuer.url) => Ok((user, vec![self.issuer.url.clone()])),
             _ => self.issuer.verify(token, audiences, store, Timestamp::now().as_second()),
         }
     }
 }
 
-fn subject(leaf: &CertificateDer<'_>) -> Option<Peer> {
+/// A certificate's user, and its last second.
+fn subject(leaf: &CertificateDer<'_>) -> Option<(User, i64)> {
     let (_, certificate) = x509_parser::parse_x509_certificate(leaf).ok()?;
     let name = certificate.subject().iter_common_name().last()?.as_str().ok().filter(|name| !name.is_empty())?;
     let groups = certificate.subject().iter_organization().filter_map(|group| group.as_str().ok());
     let mut user = User::authenticated(name, groups);
     let credential = format!("X509SHA256={}", hex::encode(digest(&SHA256, leaf)));
     user.extra.insert("authentication.kubernetes.io/credential-id".into(), vec![credential]);
-    Some(Peer::Trusted { user: Arc::new(user), until: certificate.validity().not_after.timestamp() })
+    Some((user, certificate.validity().not_after.timestamp()))
 }
 
 fn take_token(headers: &mut HeaderMap) -> Option<String> {

@@ -52,7 +52,7 @@ struct Claims {
     binding: Binding,
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum TokenError {
     #[error("invalid bearer token")]
     Invalid,
@@ -64,6 +64,11 @@ pub(crate) enum TokenError {
     Audience(Vec<String>, Vec<String>),
     #[error("service account token has been invalidated")]
     Invalidated,
+    /// By a provider or a webhook.
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0} failed; the log of the API server says how")]
+    Unavailable(String),
 }
 
 pub(crate) struct Issuer {

@@ -18,6 +18,7 @@ use crate::{
     store::Store,
 };
 
+pub(crate) const SLICES: &str = "endpointslices.discovery.k8s.io";
 const KUBELET_PORT: u16 = 10250;
 
 /// The path and query under which a kubelet serves the request. Only known parameters are passed on.
@@ -159,20 +160,42 @@ fn pod_behind(call: &Call, service: &str, wanted: &str) -> Result<(String, u16)>
         })
     };
     let service = call.server.find("services", namespace, service)?.value();
-    endpoint(store, &service, wanted, &is_its_pods)?
-        .ok_or_else(|| Status::unavailable(format!("no endpoints available for service {:?}", call.name)))
+    endpoint(store, &service, wanted, &is_its_pods).map_err(|why| match why {
+        Unreachable::Endpoints(_) => Status::unavailable(Unreachable::Endpoints(call.name.clone())),
+        other => Status::unavailable(other),
+    })
 }
 
-/// The host and port at which a service that extends the API is reached. Any endpoint will do, because it must show a
-/// certificate for the service's name.
-pub(crate) fn backend(store: &Store, namespace: &str, name: &str, port: u16) -> Result<String> {
-    let service = store.get("services", namespace, name).ok_or_else(|| Status::not_found("service", name))?.value();
-    let found = match &service["spec"] {
-        spec if spec["type"] == "ExternalName" => Some((spec["externalName"].text().to_owned(), port)),
+/// Why a service that extends the API cannot be reached.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Unreachable {
+    #[error("service {0:?} not found")]
+    Service(String),
+    #[error("no service port {1} found for service {0:?}")]
+    Port(String, u16),
+    #[error("no endpoints available for service {0:?}")]
+    Endpoints(String),
+}
+
+impl Unreachable {
+    /// As an APIService's condition gives it.
+    pub(crate) fn reason(&self) -> &'static str {
+        match self {
+            Self::Service(_) => "ServiceNotFound",
+            Self::Port(..) => "ServicePortError",
+            Self::Endpoints(_) => "MissingEndpoints",
+        }
+    }
+}
+
+/// The host and port at which such a service is reached. Any endpoint will do, because it must show a certificate for
+/// the service's name.
+pub(crate) fn backend(store: &Store, namespace: &str, name: &str, port: u16) -> Result<String, Unreachable> {
+    let service = store.get("services", namespace, name).ok_or_else(|| Unreachable::Service(name.into()))?.value();
+    let (host, port) = match &service["spec"] {
+        spec if spec["type"] == "ExternalName" => (spec["externalName"].text().to_owned(), port),
         _ => endpoint(store, &service, &port.to_string(), &|_| true)?,
     };
-    let (host, port) =
-        found.ok_or_else(|| Status::unavailable(format!("no endpoints available for service {name:?}")))?;
     Ok(Destination { host, port, transport: Transport::Plain }.authority())
 }
 
@@ -181,19 +204,17 @@ fn endpoint(
     service: &Value,
     wanted: &str,
     accept: &dyn Fn(&Value) -> bool,
-) -> Result<Option<(String, u16)>> {
+) -> Result<(String, u16), Unreachable> {
     let (ports, namespace, service) = (service["spec"]["ports"].items(), service.namespace(), service.name());
     let name = match wanted.parse::<u16>() {
         Ok(number) => {
-            let missing = || Status::unavailable(format!("no service port {number} found for service {service:?}"));
-            ports.iter().find(|entry| entry["port"] == number).ok_or_else(missing)?["name"].text()
+            let entry = ports.iter().find(|entry| entry["port"] == number);
+            entry.ok_or_else(|| Unreachable::Port(service.into(), number))?["name"].text()
         }
         Err(_) => wanted,
     };
     let mut candidates = Vec::new();
-    for slice in
-        store.snapshot("endpointslices.discovery.k8s.io").iter(namespace).filter(|slice| slice.mentions(service))
-    {
+    for slice in store.snapshot(SLICES).iter(namespace).filter(|slice| slice.mentions(service)) {
         let slice = slice.value();
         let ours = slice["metadata"]["labels"]["kubernetes.io/service-name"] == service;
         let entry = slice["ports"].items().iter().find(|entry| ours && entry["name"].text() == name);
@@ -202,7 +223,7 @@ fn endpoint(
             candidates.extend(accept(endpoint).then(|| (endpoint["addresses"][0].text().to_owned(), port)));
         }
     }
-    Ok(fastrand::choice(candidates))
+    fastrand::choice(candidates).ok_or_else(|| Unreachable::Endpoints(service.into()))
 }
 
 #[cfg(test)]

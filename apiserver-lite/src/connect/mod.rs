@@ -9,7 +9,10 @@ use http::{HeaderValue, Method, StatusCode, header};
 use http_body_util::{BodyExt, Empty, Limited};
 use keelson_resources::Subresource;
 
-pub(crate) use self::{locate::backend, tunnel::Dialer};
+pub(crate) use self::{
+    locate::{SLICES, backend},
+    tunnel::{Dialer, Relay, Relayed},
+};
 use crate::{
     http::{
         Request,

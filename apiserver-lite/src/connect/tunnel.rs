@@ -4,9 +4,10 @@
 use std::{error::Error, sync::Arc};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, StatusCode, Version, header};
+use http::{Extensions, HeaderMap, HeaderName, StatusCode, Version, header};
 use http_body_util::BodyExt;
 use hyper::{
+    body::Incoming,
     client::conn::http1::{self, SendRequest},
     upgrade::{self, OnUpgrade},
 };
@@ -79,22 +80,15 @@ impl Dialer {
                 Status::unavailable(message)
             }
         };
-        let client = upgrade::on(&mut request);
+        let relay = Relay::begin(&mut request);
         *request.uri_mut() = path.parse().map_err(Status::bad_request)?;
         *request.version_mut() = Version::HTTP_11;
-        drop_hop_headers(request.headers_mut());
         request.headers_mut().insert(header::HOST, authority.parse().map_err(Status::bad_request)?);
 
         let connected =
             timeout(limits::HANDSHAKE_TIME, self.connect(destination)).await.map_err(|error| failed(&error))?;
         let mut sender = connected.map_err(|error| failed(&*error))?;
-        let mut response = sender.send_request(request).await.map_err(|error| failed(&error))?;
-        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            tokio::spawn(splice(client, upgrade::on(&mut response)));
-        }
-        *response.version_mut() = Version::HTTP_11;
-        drop_hop_headers(response.headers_mut());
-        Ok(response.map(BodyExt::boxed_unsync))
+        Ok(relay.finish(sender.send_request(request).await.map_err(|error| failed(&error))?))
     }
 
     async fn connect(&self, destination: &Destination) -> Result<SendRequest<Body>, Box<dyn Error + Send + Sync>> {
@@ -120,7 +114,35 @@ async fn speak_http(stream: Box<dyn Stream>) -> hyper::Result<SendRequest<Body>>
     Ok(sender)
 }
 
-async fn splice(client: OnUpgrade, backend: OnUpgrade) {
+/// A request that is being passed on, and whose connection may yet be upgraded.
+pub(crate) struct Relay {
+    client: OnUpgrade,
+    /// What the request carried, such as its audit trail. It lives as long as the tunnel.
+    carried: Extensions,
+}
+
+/// Marks a response whose body comes from another server.
+#[derive(Clone)]
+pub(crate) struct Relayed;
+
+impl Relay {
+    pub(crate) fn begin(request: &mut http::Request<Body>) -> Self {
+        drop_hop_headers(request.headers_mut());
+        Self { client: upgrade::on(&mut *request), carried: std::mem::take(request.extensions_mut()) }
+    }
+
+    pub(crate) fn finish(self, mut response: http::Response<Incoming>) -> Response {
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            tokio::spawn(splice(self, upgrade::on(&mut response)));
+        }
+        *response.version_mut() = Version::HTTP_11;
+        drop_hop_headers(response.headers_mut());
+        response.extensions_mut().insert(Relayed);
+        response.map(BodyExt::boxed_unsync)
+    }
+}
+
+async fn splice(Relay { client, carried: _carried }: Relay, backend: OnUpgrade) {
     let Ok((client, backend)) = tokio::try_join!(client, backend) else { return };
     let (mut client, mut backend) = (TokioIo::new(client), TokioIo::new(backend));
     if let Err(error) = tokio::io::copy_bidirectional(&mut client, &mut backend).await {

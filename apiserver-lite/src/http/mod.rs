@@ -95,11 +95,12 @@ async fn converse(
     stream: TcpStream,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     tune(&stream)?;
+    let client = stream.peer_addr()?.ip();
     let stream = timeout(limits::HANDSHAKE_TIME, acceptor.accept(stream)).await??;
     let peer = server.authenticator.peer(stream.get_ref().1.peer_certificates());
     let service = service_fn(move |request| {
         // Boxed, so that an idle connection does not carry the room for a request.
-        let answer = Box::pin(route::answer(Arc::clone(&server), peer.clone(), request));
+        let answer = Box::pin(route::answer(Arc::clone(&server), peer.clone(), client, request));
         async { Ok::<_, Infallible>(answer.await) }
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());

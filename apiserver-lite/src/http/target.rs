@@ -1,9 +1,13 @@
 //! What a URL names, and what a method does to it.
 
 use http::Method;
+use keelson_resources::Access;
 use percent_encoding::percent_decode_str;
 
-use crate::status::{Result, Status};
+use crate::{
+    rest::selection::FieldSelector,
+    status::{Result, Status},
+};
 
 /// A path below an API version. Parts that it does not have are empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -50,6 +54,24 @@ impl Target {
             return Err(Status::no_such_path());
         }
         Ok((!target.resource.is_empty()).then_some(target))
+    }
+
+    /// What a request for it would do, as authorizers and the audit policy see it.
+    pub(crate) fn access<'a>(&'a self, verb: Verb, fields: &'a FieldSelector) -> Access<'a> {
+        let selected_name = fields.exactly("metadata.name").filter(|_| verb.is_read() && self.name.is_empty());
+        // A namespace is inside itself, so that a role there can grant access to it.
+        let is_namespace = self.group.is_empty() && self.resource == "namespaces";
+        Access {
+            verb: verb.as_str(),
+            group: &self.group,
+            version: &self.version,
+            resource: &self.resource,
+            subresource: &self.subresource,
+            namespace: if is_namespace { &self.name } else { &self.namespace },
+            name: selected_name.unwrap_or(&self.name),
+            path: None,
+            selected_node: fields.exactly("spec.nodeName"),
+        }
     }
 }
 

@@ -204,7 +204,8 @@ impl Call {
         let delete = |object: Arc<Object>| async move {
             let (server, kind, user) = (Arc::clone(&self.server), Arc::clone(&self.kind), Arc::clone(&self.user));
             let call = Self::on_behalf(server, kind, user, object.key.namespace(), object.key.name());
-            let call = Self { dry_run: self.dry_run, meets_webhooks: self.meets_webhooks, ..call };
+            let (slot, trail) = (self.slot.clone(), self.trail.clone());
+            let call = Self { dry_run: self.dry_run, meets_webhooks: self.meets_webhooks, slot, trail, ..call };
             match call.delete(object.key.name(), options, |_, _| ()).await {
                 Err(status) if status.code() != StatusCode::NOT_FOUND => Err(status),
                 _ => Ok(object),

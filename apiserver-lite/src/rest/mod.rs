@@ -34,6 +34,7 @@ use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 pub(crate) use self::watch::watch;
 use self::{decode::Strictness, view::View};
 use crate::{
+    audit::Trail,
     catalog::Kind,
     http::{
         Request,
@@ -68,11 +69,12 @@ pub(crate) struct Call {
     /// False for the server's own writes, as it must be able to start while a webhook is down.
     meets_webhooks: bool,
     pub(crate) slot: Slot,
+    pub(crate) trail: Trail,
 }
 
 /// A call's place among the requests in flight. It is given up to wait for a webhook, which has places of its own.
-#[derive(Default)]
-pub(crate) struct Slot(Mutex<Option<OwnedSemaphorePermit>>);
+#[derive(Clone, Default)]
+pub(crate) struct Slot(Arc<Mutex<Option<OwnedSemaphorePermit>>>);
 
 impl Slot {
     fn release(&self) {
@@ -82,7 +84,7 @@ impl Slot {
 
 impl From<Option<OwnedSemaphorePermit>> for Slot {
     fn from(permit: Option<OwnedSemaphorePermit>) -> Self {
-        Self(Mutex::new(permit))
+        Self(Arc::new(Mutex::new(permit)))
     }
 }
 
@@ -141,6 +143,7 @@ impl Call {
             warnings: Mutex::default(),
             meets_webhooks: false,
             slot: Slot::default(),
+            trail: Trail::default(),
         }
     }
 
@@ -257,6 +260,7 @@ async fn dispatch(call: &Call, verb: Verb, request: Request) -> Result<Response>
         _ => {
             let payload = timeout(limits::REQUEST_TIME, Payload::read(&head.headers, body)).await;
             let payload = payload.map_err(|_| Status::timeout("the body did not arrive in time"))??;
+            call.trail.received(&payload);
             Box::pin(mutate(call, verb, &payload, view)).await
         }
     }

@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 
 use super::{Call, selection::FieldSelector, webhooks::Operation};
 use crate::{
+    authn::user_info,
+    authz::Decision,
     http::{
         body::Payload,
         response::{self, Response},
@@ -22,15 +24,17 @@ pub(super) async fn answer(call: &Call, payload: &Payload) -> Result<Response> {
     if !errors.is_empty() {
         return Err(Status::invalid_fields(call.resource(), "", errors));
     }
+    // The answer may have to come from a webhook.
+    call.slot.release();
     let spec = &review["spec"];
     let status = match call.resource().kind.as_str() {
-        "TokenReview" => token(call, spec)?,
+        "TokenReview" => token(call, spec).await?,
         "SelfSubjectReview" => json!({"userInfo": user_info(&call.user)}),
-        "SelfSubjectAccessReview" => access(call, &call.user, spec),
-        "SubjectAccessReview" | "LocalSubjectAccessReview" => access(call, &subject(spec), spec),
+        "SelfSubjectAccessReview" => access(call, &call.user, spec).await,
+        "SubjectAccessReview" | "LocalSubjectAccessReview" => access(call, &subject(spec), spec).await,
         "SelfSubjectRulesReview" => match spec["namespace"].text() {
             "" => return Err(Status::bad_request("no namespace on request")),
-            namespace => call.server.authorizer.policy(&call.server.store).rules_review(&call.user, namespace),
+            namespace => rules(call, namespace),
         },
         _ => return Err(Status::method_not_allowed()),
     };
@@ -38,25 +42,23 @@ pub(super) async fn answer(call: &Call, payload: &Payload) -> Result<Response> {
     Ok(response::json(StatusCode::CREATED, &review))
 }
 
-pub(super) fn user_info(user: &User) -> Value {
-    let mut info = json!({"username": user.name, "groups": user.groups});
-    if !user.uid.is_empty() {
-        info.set(&["uid"], user.uid.as_str());
-    }
-    if !user.extra.is_empty() {
-        info.set(&["extra"], json!(user.extra));
-    }
-    info
-}
-
-fn token(call: &Call, spec: &Value) -> Result<Value> {
+async fn token(call: &Call, spec: &Value) -> Result<Value> {
     let token = spec["token"]
         .as_str()
         .ok_or_else(|| Status::bad_request("token is required for TokenReview in authentication"))?;
-    Ok(match call.server.authenticator.review(&call.server.store, token, &spec["audiences"].texts()) {
+    Ok(match call.server.authenticator.review(&call.server.store, token, &spec["audiences"].texts()).await {
         Ok((user, audiences)) => json!({"authenticated": true, "user": user_info(&user), "audiences": audiences}),
         Err(error) => json!({"user": {}, "error": error.to_string()}),
     })
+}
+
+fn rules(call: &Call, namespace: &str) -> Value {
+    let authorizer = &call.server.authorizer;
+    let mut rules = authorizer.policy(&call.server.store).rules_review(&call.user, namespace);
+    if !authorizer.is_all_rbac() {
+        rules.set(&["incomplete"], true);
+    }
+    rules
 }
 
 fn subject(spec: &Value) -> User {
@@ -69,7 +71,7 @@ fn subject(spec: &Value) -> User {
     }
 }
 
-fn access(call: &Call, user: &User, spec: &Value) -> Value {
+async fn access(call: &Call, user: &User, spec: &Value) -> Value {
     let (resource, other) = (&spec["resourceAttributes"], &spec["nonResourceAttributes"]);
     let fields: FieldSelector = resource["fieldSelector"]["rawSelector"].text().parse().unwrap_or_default();
     let access = if other.is_object() {
@@ -78,6 +80,7 @@ fn access(call: &Call, user: &User, spec: &Value) -> Value {
         Access {
             verb: resource["verb"].text(),
             group: resource["group"].text(),
+            version: resource["version"].text(),
             resource: resource["resource"].text(),
             subresource: resource["subresource"].text(),
             namespace: resource["namespace"].text(),
@@ -86,8 +89,10 @@ fn access(call: &Call, user: &User, spec: &Value) -> Value {
             selected_node: fields.exactly("spec.nodeName"),
         }
     };
-    match call.server.authorizer.decide(&call.server.store, user, &access) {
-        Some(reason) if !reason.is_empty() => json!({"allowed": true, "reason": reason}),
-        decision => json!({"allowed": decision.is_some()}),
+    match call.server.authorizer.decide(&call.server.store, user, &access).await {
+        Decision::Failed(cause) => json!({"allowed": false, "evaluationError": cause}),
+        Decision::Deny(reason) => json!({"allowed": false, "denied": true, "reason": reason}),
+        decision if decision.reason().is_empty() => json!({"allowed": matches!(decision, Decision::Allow(_))}),
+        decision => json!({"allowed": matches!(decision, Decision::Allow(_)), "reason": decision.reason()}),
     }
 }

@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::{Call, view::View};
 use crate::{
     catalog::Kind,
+    http::{query::Query, target::Verb},
     json::Json,
     status::{Result, Status},
     store::{Key, Object, Selectable, Snapshot},
@@ -28,6 +29,12 @@ struct Term {
 }
 
 impl FieldSelector {
+    /// The selector of a request, which is empty for a verb that takes none.
+    pub(crate) fn of(verb: Verb, query: &Query) -> Result<Self> {
+        let selects = matches!(verb, Verb::List | Verb::Watch | Verb::DeleteCollection);
+        query.get("fieldSelector").filter(|_| selects).unwrap_or_default().parse()
+    }
+
     /// The value that a field must have, if the selector demands one.
     pub(crate) fn exactly(&self, field: &str) -> Option<&str> {
         self.0.iter().find(|term| term.equal && term.field == field).map(|term| term.value.as_str())

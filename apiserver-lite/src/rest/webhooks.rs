@@ -7,8 +7,9 @@ use keelson_resources::{Resource, Subresource};
 use keelson_schema::PatchKind;
 use serde_json::{Value, json};
 
-use super::{Call, decode::Shape, delete, review::user_info};
+use super::{Call, decode::Shape, delete};
 use crate::{
+    authn::user_info,
     catalog::Kind,
     json::Json,
     status::{Result, Status},
@@ -114,7 +115,7 @@ impl Call {
         builtin: Builtin<'_>,
     ) -> Result<()> {
         let mut turns = vec![Turn::Due; invocations.len()];
-        for first in [true, false] {
+        for round in 0..2 {
             let mut changed = false;
             for (index, invocation) in invocations.iter().enumerate() {
                 if turns[index] != Turn::Due {
@@ -122,15 +123,21 @@ impl Call {
                 }
                 turns[index] = Turn::Done;
                 let Some(mutated) = self.invoke(invocation, operation, object).await? else { continue };
+                let Hook { configuration, name, is_reinvoked, .. } = &*invocation.hook;
+                let note = json!({"configuration": configuration, "webhook": name, "mutated": mutated != *object});
+                self.trail.annotate(
+                    &format!("mutation.webhook.admission.k8s.io/round_{round}_index_{index}"),
+                    &note.to_string(),
+                );
                 if mutated != *object {
                     (*object, changed) = (mutated, true);
                     Turn::recall(&mut turns);
                 }
-                if invocation.hook.is_reinvoked {
+                if *is_reinvoked {
                     turns[index] = Turn::Watching;
                 }
             }
-            if !first || !changed {
+            if round > 0 || !changed {
                 break;
             }
             let before = object.clone();
@@ -193,6 +200,9 @@ impl Call {
         match hook.ask(&self.server.store, request).await {
             Ok(mut verdict) => {
                 self.warn(mem::take(&mut verdict.warnings));
+                for (key, value) in &verdict.annotations {
+                    self.trail.annotate(&format!("{}/{key}", hook.name), value);
+                }
                 verdict.refusal(&hook.name).map_or(Ok(verdict.patch), Err)
             }
             Err(cause) if hook.fails_open => {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use keelson_resources::{
     Access, Denied, FieldError, Subresource,
     admission::{self, Operation},
-    definition,
+    definition, rbac,
 };
 use keelson_schema::{Schema, Violation, Writer};
 use serde_json::Value;
@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::{Call, webhooks};
 use crate::{
     allocator::Reservation,
-    authz::RBAC_GROUP,
+    authz::{Decision, RBAC_GROUP},
     catalog::{self, DEFINITIONS},
     json::{self, Json},
     limits,
@@ -81,7 +81,7 @@ impl Call {
             let written = match self.stored(&self.name) {
                 Some(current) => self.try_update(current, change).await?,
                 None if may_create && self.subresource.is_none() => {
-                    self.authorize_create()?;
+                    self.authorize_create().await?;
                     let mut object = self.without_identity(change(None)?)?;
                     self.mutate(&mut object, None).await?;
                     self.try_create(object).await?
@@ -110,17 +110,18 @@ impl Call {
         Ok(())
     }
 
-    fn authorize_create(&self) -> Result<()> {
+    async fn authorize_create(&self) -> Result<()> {
         let (resource, namespace, name) = (self.resource(), &self.namespace, &self.name);
         let access = Access {
             verb: "create",
             group: &resource.group,
+            version: &resource.version,
             resource: &resource.plural,
             namespace,
             name,
             ..Access::default()
         };
-        self.server.authorizer.require(&self.server.store, &self.user, &access)
+        self.server.authorizer.require(&self.server.store, &self.user, &access).await
     }
 
     /// An update that names a UID is meant for that object, and must not bring it back.
@@ -244,7 +245,7 @@ impl Call {
         if !violations.is_empty() {
             return Err(Status::invalid(&resource.group, &resource.kind, request.name, violations));
         }
-        self.check_authority(request, object).map_err(self.denied(request.name))?;
+        self.check_authority(request, object).await.map_err(self.denied(request.name))?;
         self.admit(request, Some(object))?;
         if request.subresource.is_none() {
             self.warn(resource.warnings(object));
@@ -253,15 +254,23 @@ impl Call {
     }
 
     /// Granting a role, and approving or signing a certificate, take more than the permission to write the object.
-    fn check_authority(&self, request: &admission::Request, object: &Value) -> Result<(), Denied> {
-        let (resource, policy) = (self.resource(), || self.server.authorizer.policy(&self.server.store));
-        match request.old {
-            old if resource.group == RBAC_GROUP => policy().check_escalation(&self.user, object, old),
-            Some(old) if resource.qualified_name() == SIGNING_REQUESTS && request.subresource.is_some() => {
-                policy().check_signer(&self.user, object, old)
-            }
-            _ => Ok(()),
+    async fn check_authority(&self, request: &admission::Request<'_>, object: &Value) -> Result<(), Denied> {
+        let (resource, authorizer, store) = (self.resource(), &self.server.authorizer, &self.server.store);
+        if resource.group == RBAC_GROUP {
+            let verdict = authorizer.policy(store).check_escalation(&self.user, object, request.old);
+            // Another authorizer than RBAC may give the permission to escalate.
+            let is_waived = verdict.is_err() && self.may(&rbac::escalation_waiver(object)).await;
+            return if is_waived { Ok(()) } else { verdict };
         }
+        let old =
+            request.old.filter(|_| resource.qualified_name() == SIGNING_REQUESTS && request.subresource.is_some());
+        let Some(signing) = old.and_then(|old| rbac::Signing::of(object, old)) else { return Ok(()) };
+        let [exact, whole_domain] = signing.permissions();
+        if self.may(&exact).await || self.may(&whole_domain).await { Ok(()) } else { Err(signing.refusal()) }
+    }
+
+    async fn may(&self, access: &Access<'_>) -> bool {
+        matches!(self.server.authorizer.decide(&self.server.store, &self.user, access).await, Decision::Allow(_))
     }
 
     fn violations(&self, request: &admission::Request, object: &Value) -> Result<Vec<Violation>> {

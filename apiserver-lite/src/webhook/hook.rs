@@ -6,7 +6,7 @@ use anyhow::Context;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use keelson_conventions::Selector;
 use keelson_resources::Resource;
-use keelson_schema::Condition;
+use keelson_schema::Expression;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -26,7 +26,7 @@ pub(crate) struct Hook {
     rules: Vec<Rule>,
     namespaces: Selector,
     objects: Selector,
-    conditions: Vec<(String, Result<Condition, String>)>,
+    conditions: Vec<(String, Result<Expression, String>)>,
     review_version: String,
     time: Duration,
 }
@@ -71,7 +71,7 @@ impl Hook {
         };
         let condition = |entry: &Value| {
             let text = entry["expression"].text();
-            (text.to_owned(), Condition::compile(text))
+            (text.to_owned(), Expression::compile(text))
         };
         Self {
             name: source["name"].text().to_owned(),

@@ -1,5 +1,7 @@
 //! What an admission webhook's answer means.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
@@ -15,6 +17,8 @@ pub(crate) struct Verdict {
     /// The operations of a JSON patch.
     pub(crate) patch: Vec<Value>,
     pub(crate) warnings: Vec<String>,
+    /// For the audit log.
+    pub(crate) annotations: BTreeMap<String, String>,
 }
 
 impl Verdict {
@@ -36,6 +40,7 @@ impl Verdict {
             refusal: (!allowed).then(|| response["status"].clone()),
             patch: patch.unwrap_or_default(),
             warnings: response["warnings"].texts(),
+            annotations: Deserialize::deserialize(&response["auditAnnotations"]).unwrap_or_default(),
         })
     }
 

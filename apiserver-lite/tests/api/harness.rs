@@ -3,6 +3,7 @@
 use std::{
     fs,
     net::{SocketAddr, TcpListener},
+    path::PathBuf,
     sync::Arc,
     time::Duration,
 };
@@ -69,12 +70,34 @@ impl Authority {
     }
 }
 
-fn new_key() -> KeyPair {
+pub(crate) fn new_key() -> KeyPair {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
 }
 
 fn der(key: &KeyPair) -> PrivateKeyDer<'static> {
     key.serialize_der().try_into().unwrap()
+}
+
+/// A folder for the files that flags name.
+pub(crate) struct Files(TempDir);
+
+impl Files {
+    pub(crate) fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub(crate) fn flag(&self, flag: &str, content: impl AsRef<[u8]>) -> String {
+        self.write(flag, content);
+        format!("--{flag}={}", self.path(flag).display())
+    }
 }
 
 pub(crate) struct Cluster {
@@ -209,6 +232,11 @@ impl Client {
 
     pub(crate) async fn delete(&self, path: &str) -> Answer {
         self.send("DELETE", path, "").await
+    }
+
+    pub(crate) async fn whoami(&self) -> Value {
+        self.post("/apis/authentication.k8s.io/v1/selfsubjectreviews", json!({})).await.ok()["status"]["userInfo"]
+            .take()
     }
 
     pub(crate) async fn watch(&self, path: &str, query: &str) -> Events {

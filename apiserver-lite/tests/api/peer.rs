@@ -9,6 +9,7 @@ use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
+use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
 use tokio::{sync::Notify, task::JoinSet};
 
@@ -18,6 +19,8 @@ use crate::harness::{Authority, Client};
 pub(crate) struct Seen {
     pub(crate) head: Parts,
     pub(crate) body: Value,
+    /// The one that the client showed.
+    pub(crate) certificate: Option<CertificateDer<'static>>,
 }
 
 /// The status and body of an answer, or `None` never to give one.
@@ -50,7 +53,8 @@ impl Peer {
                 let (handshake, state) = (acceptor.accept(stream), Arc::clone(&state));
                 connections.spawn(async move {
                     let Ok(stream) = handshake.await else { return };
-                    let service = service_fn(move |request| respond(Arc::clone(&state), request));
+                    let shown = stream.get_ref().1.peer_certificates().map(|chain| chain[0].clone().into_owned());
+                    let service = service_fn(move |request| respond(Arc::clone(&state), shown.clone(), request));
                     let _ = http1::Builder::new().serve_connection(TokioIo::new(stream), service).await;
                 });
             }
@@ -98,10 +102,14 @@ impl Peer {
     }
 }
 
-async fn respond(shared: Arc<Shared>, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, Infallible> {
+async fn respond(
+    shared: Arc<Shared>,
+    certificate: Option<CertificateDer<'static>>,
+    request: Request<Incoming>,
+) -> Result<Response<Full<Bytes>>, Infallible> {
     let (head, body) = request.into_parts();
     let body = serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap_or_default();
-    let seen = Seen { head, body };
+    let seen = Seen { head, body, certificate };
     let reply = (shared.answer)(&seen);
     shared.seen.lock().push(seen);
     shared.called.notify_one();

@@ -9,9 +9,8 @@ use http_body_util::{BodyExt, Empty};
 use hyper_util::rt::TokioIo;
 use k8s_openapi::api::core::v1::HTTPGetAction;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, SignatureScheme};
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 
@@ -140,52 +139,10 @@ fn resolve(base: &Uri, location: &str) -> Option<Uri> {
     absolute.parse().ok()
 }
 
-static TRUSTING: LazyLock<Option<Arc<ClientConfig>>> = LazyLock::new(|| {
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, which an unverified probe has no use for")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let verifier = AnyCertificate(provider.signature_verification_algorithms.supported_schemes());
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions().ok()?;
-    Some(Arc::new(builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth()))
-});
-
 /// A probe asks whether a server answers, not who it is: Kubernetes specifies that no certificate is checked.
-#[derive(Debug)]
-struct AnyCertificate(Vec<SignatureScheme>);
-
-impl ServerCertVerifier for AnyCertificate {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.clone()
-    }
-}
+static TRUSTING: LazyLock<Option<Arc<ClientConfig>>> = LazyLock::new(|| {
+    Some(Arc::new(keelson_tls::client(keelson_tls::KeyHolder::new(Vec::new())).ok()?.with_no_client_auth()))
+});
 
 #[cfg(test)]
 mod tests {

@@ -1,5 +1,6 @@
 //! What is particular to each built-in kind.
 
+pub mod api_service;
 pub(crate) mod apps;
 pub(crate) mod autoscaler;
 pub(crate) mod batch;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use keelson_conventions::names;
-use keelson_schema::Condition;
+use keelson_schema::Expression;
 use serde_json::{Value, json};
 
 use crate::check::Field;
@@ -96,7 +96,7 @@ fn conditions(list: &Field) {
         condition.field("name").require_shaped(names::qualified_name);
         let expression = condition.field("expression");
         if expression.require()
-            && let Err(why) = Condition::compile(expression.str())
+            && let Err(why) = Expression::compile(expression.str())
         {
             expression.invalid(format_args!("compilation failed: {why}"));
         }

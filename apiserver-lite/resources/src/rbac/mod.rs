@@ -152,24 +152,16 @@ impl Policy {
             return Ok(());
         }
         let namespace = object.namespace();
-        let may = |verb, local, name| {
-            let resource = if local { "roles" } else { "clusterroles" };
-            self.authorize(user, &Access { verb, group: GROUP, resource, namespace, name, ..Access::default() })
-                .is_some()
-        };
+        if self.authorize(user, &escalation_waiver(object)).is_some() {
+            return Ok(());
+        }
         if is_binding(object) {
             let binding = Binding::parse(object);
-            if may("bind", binding.role_is_local, object.text("roleRef.name")) {
-                return Ok(());
-            }
             let resource = if binding.role_is_local { "roles" } else { "clusterroles" };
             let Some(rules) = self.role(&binding) else {
                 return forbid(format!("{resource}.{GROUP} {:?} not found", binding.role));
             };
             return self.require_held(user, namespace, rules);
-        }
-        if may("escalate", !namespace.is_empty(), object.name()) {
-            return Ok(());
         }
         self.require_held(user, namespace, &rules_of(object))?;
         // An aggregating role can gather any rule at all.
@@ -178,23 +170,6 @@ impl Policy {
             return everything.or_else(|_| forbid("must have cluster-admin privileges to use the aggregationRule"));
         }
         Ok(())
-    }
-
-    /// Refuses an update that approves or signs a CertificateSigningRequest for a signer that is not the user's.
-    pub fn check_signer(&self, user: &User, request: &Value, old: &Value) -> Result<(), Denied> {
-        let signer = old.text("spec.signerName");
-        let whole_domain = format!("{}/*", signer.split('/').next().unwrap_or_default());
-        let judged = ["Approved", "Denied"].iter().any(|verdict| request.condition(verdict) != old.condition(verdict));
-        let verb = match judged {
-            true => "approve",
-            false if request["status"] != old["status"] => "sign",
-            false => return Ok(()),
-        };
-        let access = Access { verb, group: "certificates.k8s.io", resource: "signers", ..Access::default() };
-        if [signer, &whole_domain].into_iter().any(|name| self.authorize(user, &Access { name, ..access }).is_some()) {
-            return Ok(());
-        }
-        forbid(format!("user not permitted to {verb} requests with signerName {signer:?}"))
     }
 
     fn require_held(&self, user: &User, namespace: &str, granted: &[Rule]) -> Result<(), Denied> {
@@ -233,6 +208,44 @@ impl Policy {
 
     fn held(&self, user: &User, namespace: &str) -> impl Iterator<Item = &Rule> {
         self.grants(user, namespace).flat_map(|(_, _, rules)| rules)
+    }
+}
+
+/// The permission with which a role or a binding may grant more than its writer holds.
+pub fn escalation_waiver(object: &Value) -> Access<'_> {
+    let (verb, is_local, name) = if is_binding(object) {
+        ("bind", Binding::parse(object).role_is_local, object.text("roleRef.name"))
+    } else {
+        ("escalate", !object.namespace().is_empty(), object.name())
+    };
+    let resource = if is_local { "roles" } else { "clusterroles" };
+    Access { verb, group: GROUP, version: "v1", resource, namespace: object.namespace(), name, ..Access::default() }
+}
+
+/// What an update does to a CertificateSigningRequest, if that takes a permission on its signer.
+pub struct Signing {
+    verb: &'static str,
+    /// The signer, and all those of its domain.
+    names: [String; 2],
+}
+
+impl Signing {
+    pub fn of(request: &Value, old: &Value) -> Option<Self> {
+        let signer = old.text("spec.signerName");
+        let whole_domain = format!("{}/*", signer.split('/').next().unwrap_or_default());
+        let judged = ["Approved", "Denied"].iter().any(|verdict| request.condition(verdict) != old.condition(verdict));
+        let verb = if judged { "approve" } else { (request["status"] != old["status"]).then_some("sign")? };
+        Some(Self { verb, names: [signer.to_owned(), whole_domain] })
+    }
+
+    /// Either will do.
+    pub fn permissions(&self) -> [Access<'_>; 2] {
+        let access = Access { verb: self.verb, group: "certificates.k8s.io", resource: "signers", ..Access::default() };
+        self.names.each_ref().map(|name| Access { name, ..access })
+    }
+
+    pub fn refusal(&self) -> Denied {
+        Denied::Forbidden(format!("user not permitted to {} requests with signerName {:?}", self.verb, self.names[0]))
     }
 }
 

@@ -9,7 +9,7 @@ fn access(text: &str) -> Access<'_> {
     let (group, resource) = target.split_once(':').unwrap_or(("", target));
     let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
     let path = Some(target).filter(|target| target.starts_with('/'));
-    Access { verb, group, resource, subresource, namespace, name, path, selected_node: None }
+    Access { verb, group, resource, subresource, namespace, name, path, ..Access::default() }
 }
 
 fn rbac(kind: &str, name: &str, fields: &str) -> Value {
@@ -134,7 +134,8 @@ fn approving_a_certificate_takes_a_right_to_its_signer() {
     let policy = policy(&[rbac("ClusterRole", "r", role), rbac("ClusterRoleBinding", "r", binding)]);
     let allowed = |signer: &str, status: &str| {
         let (old, new) = (json!({"spec": {"signerName": signer}}), json!({"status": yaml(status)}));
-        policy.check_signer(&user("ann", &[]), &new, &old).is_ok()
+        let signing = crate::rbac::Signing::of(&new, &old).unwrap();
+        signing.permissions().iter().any(|access| policy.authorize(&user("ann", &[]), access).is_some())
     };
     let approved = "{conditions: [{type: Approved, status: 'True'}]}";
     assert!(allowed("example.com/web", approved));

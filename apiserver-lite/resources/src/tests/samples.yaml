@@ -450,6 +450,12 @@ spec:
   scopes: [NotTerminating]
   scopeSelector: {matchExpressions: [{scopeName: PriorityClass, operator: In, values: [sample]}]}
 ---
+apiVersion: apiregistration.k8s.io/v1
+kind: APIService
+metadata: {name: v1.example.com}
+spec:
+  {group: example.com, version: v1, groupPriorityMinimum: 1, versionPriority: 1, service: {namespace: a, name: b}}
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata: {name: sample}

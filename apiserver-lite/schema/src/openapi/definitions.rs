@@ -104,6 +104,7 @@ impl Definitions {
         let name = match entry.name.split('.').next() {
             Some("meta") => format!("io.k8s.apimachinery.pkg.apis.{}", entry.name),
             Some("apiextensions") => format!("io.k8s.apiextensions-apiserver.pkg.apis.{}", entry.name),
+            Some("apiregistration") => format!("io.k8s.kube-aggregator.pkg.apis.{}", entry.name),
             _ => format!("io.k8s.api.{}", entry.name),
         };
         if !self.by_name.contains_key(&name) {

@@ -2,6 +2,7 @@
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use k8s_openapi::kube_aggregator::pkg::apis::apiregistration;
 use k8s_openapi::{Resource, api};
 use schemars::SchemaGenerator;
 use serde_json::Value;
@@ -44,6 +45,7 @@ fn add_kind(generator: &mut SchemaGenerator, api_version: &str, kind: &str) {
             ValidatingWebhookConfiguration
         }
         apiextensions::v1 { CustomResourceDefinition }
+        apiregistration::v1 { APIService }
         api::apps::v1 { ControllerRevision DaemonSet Deployment ReplicaSet StatefulSet }
         api::authentication::v1 { SelfSubjectReview TokenRequest TokenReview }
         api::authorization::v1 {

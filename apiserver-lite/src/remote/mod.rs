@@ -1,13 +1,16 @@
 //! Calls to the servers that extend this one: webhooks, aggregated APIs and identity providers.
 
+mod cache;
+mod kubeconfig;
+
 use std::{
     sync::{Arc, LazyLock},
     time::Duration,
 };
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use http::{HeaderValue, Method, StatusCode, Uri, header};
+use http::{HeaderMap, HeaderValue, Method, Uri, header};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector};
@@ -27,6 +30,7 @@ use tokio::{
     time::timeout,
 };
 
+pub(crate) use self::cache::Cache;
 use crate::{
     connect,
     http::response::{self, Body, JSON},
@@ -45,6 +49,7 @@ pub(crate) struct Remote {
     address: Address,
     /// A fault in the settings is kept for the calls to report, so that it fails no other request.
     client: anyhow::Result<Client<HttpsConnector<HttpConnector>, Body>>,
+    authorization: Option<HeaderValue>,
     places: Semaphore,
 }
 
@@ -122,7 +127,7 @@ impl Remote {
             client.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIME).http1_title_case_headers(true);
             Ok(client.build(HttpsConnector::new(tcp, tls, false, Arc::new(name))))
         });
-        Self { address, client, places: Semaphore::new(limits::REMOTE_CALLS) }
+        Self { address, client, authorization: None, places: Semaphore::new(limits::REMOTE_CALLS) }
     }
 
     /// From a `WebhookClientConfig`.
@@ -156,6 +161,7 @@ impl Remote {
         };
         *request.uri_mut() = format!("{}://{authority}{}", self.address.scheme(), request.uri()).parse()?;
         request.headers_mut().insert(header::HOST, self.address.authority().parse()?);
+        request.headers_mut().extend(self.authorization.clone().map(|token| (header::AUTHORIZATION, token)));
         Ok(client.request(request).await?)
     }
 
@@ -168,6 +174,24 @@ impl Remote {
         let mut request = http::Request::post(path).body(response::whole(body))?;
         request.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(JSON));
         self.exchange(store, request, limit, time).await
+    }
+
+    /// Like [`post`](Self::post), for a caller that has no place yet.
+    pub(crate) async fn ask(&self, store: &Store, review: &Value, time: Duration) -> anyhow::Result<Value> {
+        let _place = self.take_place(&self.address.host())?;
+        self.post(store, review, time).await
+    }
+
+    pub(crate) async fn get(
+        &self,
+        store: &Store,
+        path: &str,
+        headers: HeaderMap,
+        time: Duration,
+    ) -> anyhow::Result<Value> {
+        let mut request = http::Request::get(path).body(response::whole(""))?;
+        *request.headers_mut() = headers;
+        self.exchange(store, request, limits::REMOTE_ANSWER_BYTES, time).await
     }
 
     async fn exchange(
@@ -193,15 +217,7 @@ async fn read(response: http::Response<Incoming>, limit: usize) -> anyhow::Resul
         bytes.extend_from_slice(&frame.into_data().unwrap_or_default());
         ensure!(bytes.len() <= limit, "the answer is larger than {limit} bytes");
     }
-    if !code.is_success() {
-        bail!(Refusal { code, text: String::from_utf8_lossy(&bytes).trim().chars().take(QUOTED_CHARACTERS).collect() });
-    }
+    let quoted = || String::from_utf8_lossy(&bytes).trim().chars().take(QUOTED_CHARACTERS).collect::<String>();
+    ensure!(code.is_success(), "the server answered {code}: {:?}", quoted());
     serde_json::from_slice(&bytes).context("the answer is not JSON")
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("the server answered {code}: {text:?}")]
-pub(crate) struct Refusal {
-    pub(crate) code: StatusCode,
-    text: String,
 }

@@ -1,0 +1,192 @@
+//! The audit log: who asked for what, and what came of it.
+//!
+//! Each request carries a [`Trail`], which is empty unless a log is configured. Once its user is known the [`policy`]
+//! says how much of it to record; the [`event`] fills up as the request goes on, and each stage is a line in the [`log`].
+
+mod event;
+mod log;
+mod policy;
+mod rotation;
+
+use std::{net::IpAddr, path::PathBuf, sync::Arc};
+
+use anyhow::Context;
+use http::{HeaderValue, StatusCode, header};
+use http_body_util::BodyExt;
+use keelson_resources::User;
+use parking_lot::Mutex;
+
+use self::{
+    event::Event,
+    log::{Log, Mode},
+    policy::{Policy, Stage},
+};
+use crate::{
+    connect::Relayed,
+    http::{
+        Request,
+        body::Payload,
+        response::{self, JSON, Response},
+    },
+    options::read_document,
+    status::{Result, Status},
+};
+
+#[derive(clap::Args, Debug)]
+#[group(id = "audit")]
+pub(crate) struct Options {
+    /// An audit Policy, which says what to record of which requests
+    #[arg(long)]
+    audit_policy_file: Option<PathBuf>,
+    /// File of the audit log; `-` for standard output
+    #[arg(long)]
+    audit_log_path: Option<PathBuf>,
+    /// Megabytes at which the file is rotated; 0 means 100
+    #[arg(long, default_value_t = 0)]
+    audit_log_maxsize: u64,
+    /// Rotated files to keep; 0 for all
+    #[arg(long, default_value_t = 0)]
+    audit_log_maxbackup: usize,
+    /// Days for which rotated files are kept; 0 for ever
+    #[arg(long, default_value_t = 0)]
+    audit_log_maxage: u32,
+    /// Compress rotated files with gzip
+    #[arg(long, num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true", action = clap::ArgAction::Set)]
+    audit_log_compress: bool,
+    /// Whether requests wait for the log
+    #[arg(long, default_value = "blocking")]
+    audit_log_mode: Mode,
+    /// Form of the events
+    #[arg(long = "audit-log-format", default_value = "json", value_parser = ["json"], value_name = "FORMAT")]
+    _format: String,
+}
+
+pub(crate) struct Auditor {
+    policy: Policy,
+    log: Log,
+}
+
+impl Auditor {
+    pub(crate) fn new(options: &Options) -> anyhow::Result<Option<Arc<Self>>> {
+        let load = |path: &PathBuf| {
+            let policy = read_document(path).and_then(Policy::parse);
+            policy.with_context(|| format!("cannot use the audit policy {}", path.display()))
+        };
+        match (options.audit_policy_file.as_ref().map(load).transpose()?, &options.audit_log_path) {
+            (Some(policy), Some(path)) => return Ok(Some(Arc::new(Self { policy, log: Log::open(path, options)? }))),
+            (None, None) => {}
+            _ => tracing::warn!("nothing is audited without both --audit-policy-file and --audit-log-path"),
+        }
+        Ok(None)
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Trail(Option<Arc<Record>>);
+
+struct Record {
+    auditor: Arc<Auditor>,
+    event: Mutex<Event>,
+}
+
+impl Trail {
+    pub(crate) fn new(auditor: Option<&Arc<Auditor>>, request: &Request, client: IpAddr) -> Self {
+        let record = |auditor| Record { auditor: Arc::clone(auditor), event: Mutex::new(Event::new(request, client)) };
+        Self(auditor.map(record).map(Arc::new))
+    }
+
+    fn note(&self, note: impl FnOnce(&mut Event)) {
+        if let Some(record) = &self.0 {
+            note(&mut record.event.lock());
+        }
+    }
+
+    /// Whether the request must be seen through to its answer even if the client hangs up, so that the log has it.
+    pub(crate) fn wants_outcome(&self) -> bool {
+        self.0.as_ref().is_some_and(|record| record.event.lock().is_short_write())
+    }
+
+    /// The credentials are good, or there are none.
+    pub(crate) async fn begin(&self, user: Option<&User>) -> Result<()> {
+        let Some(record) = &self.0 else { return Ok(()) };
+        record.event.lock().attribute(user, &record.auditor.policy);
+        if record.write(Stage::RequestReceived).await || record.auditor.log.mode != Mode::BlockingStrict {
+            return Ok(());
+        }
+        Err(Status::internal("failed to store audit event"))
+    }
+
+    pub(crate) fn impersonates(&self, user: &User) {
+        self.note(|event| event.impersonates(user));
+    }
+
+    pub(crate) fn annotate(&self, key: &str, value: &str) {
+        self.note(|event| event.annotate(key, value));
+    }
+
+    pub(crate) fn received(&self, payload: &Payload) {
+        self.note(|event| event.received(payload));
+    }
+
+    /// Has the request's last stage wait for the tunnel that it may become.
+    pub(crate) fn accompany(&self, request: &mut Request) {
+        request.extensions_mut().insert(self.clone());
+    }
+
+    pub(crate) async fn finish(self, mut response: Response) -> Response {
+        let Some(record) = self.0 else { return response };
+        let code = response.status();
+        let (id, wants_body, goes_on) = {
+            let mut event = record.event.lock();
+            event.answered(code, &record.auditor.policy);
+            let goes_on = event.is_long_running && (code.is_success() || code.is_informational());
+            (HeaderValue::try_from(&event.id), event.wants_body(code), goes_on)
+        };
+        response.headers_mut().extend(id.ok().map(|id| (event::AUDIT_ID, id)));
+        let is_json = response.headers().get(header::CONTENT_TYPE).is_some_and(|media_type| media_type == JSON);
+        // Another server's answer may have any size, and is not looked into.
+        if wants_body && is_json && !goes_on && response.extensions().get::<Relayed>().is_none() {
+            let (head, body) = response.into_parts();
+            let body = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+            record.event.lock().sent(&body);
+            response = Response::from_parts(head, response::whole(body));
+        }
+        // As upstream, a request that is not authenticated has this one stage.
+        let is_refused = code == StatusCode::UNAUTHORIZED && !record.event.lock().is_open;
+        if !goes_on {
+            record.write(if is_refused { Stage::ResponseStarted } else { Stage::ResponseComplete }).await;
+            return response;
+        }
+        record.write(Stage::ResponseStarted).await;
+        response.map(|body| {
+            let holding = move |frame| {
+                let _until_the_end = &record;
+                frame
+            };
+            body.map_frame(holding).boxed_unsync()
+        })
+    }
+}
+
+impl Record {
+    /// False if the line was lost.
+    async fn write(&self, stage: Stage) -> bool {
+        let line = self.event.lock().line(stage);
+        match line {
+            Some(line) => self.auditor.log.write(line).await,
+            None => true,
+        }
+    }
+}
+
+/// The end of a watch or a tunnel, or of a read whose client has gone.
+impl Drop for Record {
+    fn drop(&mut self) {
+        let event = self.event.get_mut();
+        if event.is_open
+            && let Some(line) = event.line(Stage::ResponseComplete)
+        {
+            self.auditor.log.offer(line);
+        }
+    }
+}
