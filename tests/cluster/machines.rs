@@ -206,7 +206,7 @@ fn a_machine_on_another_network_joins_renews_its_certificates_and_is_reset() {
     assert_eq!(first.run(&format!("stat -L -c %a {secrets}")), "600\n".repeat(3));
 
     // As in an upgrade: the components end and start again, and the pod notices nothing.
-    let pods_process = || second.run("grep -lP '^/busybox\\x00sleep' /proc/[0-9]*/cmdline || true");
+    let pods_process = || second.run("grep -lx busybox /proc/[0-9]*/comm || true");
     let running = eventually(pods_process, |found| !found.is_empty());
     second.run("kill $(cat /run/keelson/run.pid); flock /run/keelson/run.pid true");
     assert!(first.read(&format!("{PODS}/client/log")).is_err());
