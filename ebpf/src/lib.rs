@@ -1,7 +1,7 @@
 //! The compiled kernel programs and the map types that they share with the proxy.
 //!
-//! `cargo xtask bpf` builds [`OBJECT`] and [`POLICY_OBJECT`] from `programs/`. They are committed, so that using Keelson
-//! takes no BPF toolchain.
+//! `cargo xtask bpf` builds [`OBJECT`] and [`POLICY_OBJECT`] from `programs/`. They are committed, so that using
+//! Keelson takes no BPF toolchain.
 
 #![no_std]
 

@@ -50,8 +50,8 @@ struct Bucket {
 
 impl Bucket {
     fn new(rate_bits: u64, burst_bits: u64, mtu: u32) -> Self {
-        /// No annotation sets a burst, so runtimes pass this or more. Taken at its word, it would let the first hundreds
-        /// of megabytes through at any speed.
+        /// No annotation sets a burst, so runtimes pass this or more. Taken at its word, it would let the first
+        /// hundreds of megabytes through at any speed.
         const UNSET: u64 = i32::MAX as u64;
         let (rate, packet) = (rate_bits.div_ceil(8), u64::from(mtu));
         let burst = if (1..UNSET).contains(&burst_bits) { burst_bits / 8 } else { rate / 10 };

@@ -1,5 +1,5 @@
-//! The `bpf` system call, for objects known only by their pins. aya loads the dataplane's programs; it cannot read a map
-//! in batches, change the program behind every kind of pinned link, or load a netfilter program.
+//! The `bpf` system call, for objects known only by their pins. aya loads the dataplane's programs; it cannot read a
+//! map in batches, change the program behind every kind of pinned link, or load a netfilter program.
 
 #![allow(unsafe_code)]
 

@@ -185,8 +185,8 @@ fn blocks(block: &IPBlock) -> Result<Vec<IpNet>> {
     Ok(without(range(&block.cidr)?, &block.except.iter().flatten().map(range).collect::<Result<Vec<_>>>()?))
 }
 
-/// An exception binds only its own block: another peer may allow the same address. So it is cut out here, and the kernel
-/// holds nothing but what is allowed.
+/// An exception binds only its own block: another peer may allow the same address. So it is cut out here, and the
+/// kernel holds nothing but what is allowed.
 fn without(block: IpNet, exceptions: &[IpNet]) -> Vec<IpNet> {
     if exceptions.iter().any(|exception| exception.contains(&block)) {
         return Vec::new();

@@ -29,7 +29,7 @@ impl View {
     }
 }
 
-/// Whether `holds` for an index below `len`. The verifier walks each turn of an ordinary loop, and of this one only two.
+/// Whether `holds` for an index below `len`. The verifier walks each turn of an ordinary loop, but not of this one.
 #[inline(always)]
 pub fn any_below(len: u32, mut holds: impl FnMut(u32) -> bool) -> bool {
     let mut state = MaybeUninit::<u64>::uninit();

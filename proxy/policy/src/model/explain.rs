@@ -35,15 +35,13 @@ pub struct Ruling {
 
 impl fmt::Display for Ruling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Leg { direction, source, destination, .. }, pod, policies) =
-            (&self.leg, &self.pod, self.policies.join(", "));
+        let Leg { direction, source, destination, .. } = &self.leg;
+        let (leg, policies) =
+            (format!("{source} to {destination}: {direction} of pod {}", self.pod), self.policies.join(", "));
         if self.allowed {
-            write!(f, "allowed  {source} to {destination}: {direction} of pod {pod} is allowed by {policies}")
+            write!(f, "allowed  {leg} is allowed by {policies}")
         } else {
-            write!(
-                f,
-                "DROPPED  {source} to {destination}: {direction} of pod {pod} is isolated by {policies}, and no rule allows it"
-            )
+            write!(f, "DROPPED  {leg} is isolated by {policies}, and no rule allows it")
         }
     }
 }

@@ -160,7 +160,8 @@ fn cases() -> Vec<(&'static str, Value, &'static str, &'static str)> {
         ),
         (
             "an invalid rule allows nothing, and the others still count",
-            json!({"ingress": [{"from": [{"ipBlock": {"cidr": "0.0.0.0/0", "except": ["x"]}}]}, {"ports": [{"port": 1}]}]}),
+            json!({"ingress": [{"from": [{"ipBlock": {"cidr": "0.0.0.0/0", "except": ["x"]}}]},
+                {"ports": [{"port": 1}]}]}),
             "in 8.8.8.8 1/tcp",
             "in 8.8.8.8 2/tcp",
         ),
