@@ -7,7 +7,7 @@ use http::{HeaderValue, Uri, header::USER_AGENT};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::ConfigExt;
-use kube::config::{InferConfigError, Kubeconfig, KubeconfigError};
+use kube::config::{Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 use tower::{BoxError, Service, ServiceBuilder};
 
@@ -25,10 +25,10 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Why no client could be made.
 #[derive(Debug, thiserror::Error)]
 pub enum ConnectError {
-    #[error("cannot load the kubeconfig {}", path.display())]
-    Kubeconfig { path: PathBuf, source: Box<KubeconfigError> },
-    #[error("no kubeconfig was given, and none was found")]
-    Infer(#[source] Box<InferConfigError>),
+    #[error("cannot load the kubeconfig {}: {cause}", path.display())]
+    Kubeconfig { path: PathBuf, cause: String },
+    #[error("no kubeconfig was given, and none was found: {0}")]
+    Infer(String),
     #[error("the kubeconfig asks for the proxy {0}, but proxies are not supported")]
     Proxy(String),
     #[error("cannot use the kubeconfig's certificates and credentials")]
@@ -44,7 +44,7 @@ pub enum ConnectError {
 pub async fn connect(kubeconfig: Option<&Path>, agent: &str) -> Result<Client, ConnectError> {
     let (mut config, others) = match kubeconfig {
         Some(path) => load(path)?,
-        None => (Config::infer().await.map_err(|source| ConnectError::Infer(Box::new(source)))?, Vec::new()),
+        None => (Config::infer().await.map_err(|source| ConnectError::Infer(unquoted(&source)))?, Vec::new()),
     };
     if let Some(proxy) = config.proxy_url.as_ref().filter(|proxy| !is_from_environment(proxy)) {
         return Err(ConnectError::Proxy(proxy.host().unwrap_or_default().into()));
@@ -52,6 +52,20 @@ pub async fn connect(kubeconfig: Option<&Path>, agent: &str) -> Result<Client, C
     let user_agent = HeaderValue::try_from(format!("{agent}/{}", env!("CARGO_PKG_VERSION")));
     config.headers.push((USER_AGENT, user_agent.map_err(|_| ConnectError::Agent(agent.into()))?));
     failover::across(config, others, build).map_err(|source| ConnectError::Credentials(Box::new(source)))
+}
+
+/// Unlike kube's own reader, its errors can be logged.
+pub fn read_kubeconfig(path: &Path) -> Result<Kubeconfig, ConnectError> {
+    Kubeconfig::read_from(path).map_err(|error| unusable(path, &error))
+}
+
+fn unusable(path: &Path, error: &KubeconfigError) -> ConnectError {
+    ConnectError::Kubeconfig { path: path.into(), cause: unquoted(error) }
+}
+
+/// A parser's message goes on to quote the lines around the fault, and in a kubeconfig those are keys and tokens.
+fn unquoted(error: &dyn std::fmt::Display) -> String {
+    error.to_string().lines().take(1).collect()
 }
 
 /// kube also reads `HTTPS_PROXY`, but not `NO_PROXY`. That proxy is for the internet, and the cluster is reached directly.
@@ -62,10 +76,9 @@ fn is_from_environment(proxy: &Uri) -> bool {
 
 /// With the servers to fail over to.
 fn load(path: &Path) -> Result<(Config, Vec<Uri>), ConnectError> {
-    let failed = |source| ConnectError::Kubeconfig { path: path.into(), source: Box::new(source) };
-    let kubeconfig = Kubeconfig::read_from(path).map_err(failed)?;
+    let kubeconfig = read_kubeconfig(path)?;
     let others = failover::other_servers(&kubeconfig).map_err(ConnectError::Failover)?;
-    Ok((Config::try_from(kubeconfig).map_err(failed)?, others))
+    Ok((Config::try_from(kubeconfig).map_err(|error| unusable(path, &error))?, others))
 }
 
 fn build(config: Config) -> kube::Result<Client> {
@@ -111,6 +124,8 @@ mod tests {
     #[tokio::test]
     async fn a_missing_kubeconfig_is_named() {
         let error = connect(Some(Path::new("/nonexistent/kubeconfig")), "test").await.err().unwrap();
-        assert_eq!(error.to_string(), "cannot load the kubeconfig /nonexistent/kubeconfig");
+        let message = error.to_string();
+        assert!(message.starts_with("cannot load the kubeconfig /nonexistent/kubeconfig: "), "{message}");
+        assert!(message.contains("No such file"), "{message}");
     }
 }

@@ -15,7 +15,7 @@ mod trust;
 mod watch;
 
 pub use backoff::Backoff;
-pub use connect::{ConnectError, connect};
+pub use connect::{ConnectError, connect, read_kubeconfig};
 pub use events::Recorder;
 pub use failover::FAILOVER_EXTENSION;
 pub use leader::{Election, LeadershipError};

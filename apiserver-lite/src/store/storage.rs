@@ -4,7 +4,7 @@ use std::{
     error::Error,
     fs::{self, File, TryLockError},
     io,
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -131,7 +131,7 @@ impl Redb {
 
     /// Opens the file for writing. On a full disk that can wait for the first commit, and reads are served meanwhile.
     fn claim(&mut self) -> Result<(), StorageError> {
-        match builder().create(&self.path) {
+        match private_file().open(&self.path).map_err(Into::into).and_then(|_| builder().create(&self.path)) {
             Ok(database) => self.database = Some(database),
             Err(redb::DatabaseError::DatabaseAlreadyOpen) => return Err(StorageError::InUse(self.path.clone())),
             Err(error) => tracing::warn!(%error, "cannot open {} for writing", self.path.display()),
@@ -149,7 +149,7 @@ impl Redb {
         };
         let records: Vec<_> = contents.objects.iter().map(record).collect();
         let mut write = || -> Result<(), Cause> {
-            File::create(&draft)?;
+            private_file().truncate(true).open(&draft)?;
             commit(&builder().create(&draft)?, &self.encryption, contents.revision, &records)?;
             fs::rename(&draft, &self.path)?;
             self.database = None;
@@ -173,6 +173,13 @@ impl Storage for Redb {
 
 fn failed<E: Into<Cause>>(step: &'static str, path: &Path) -> impl FnOnce(E) -> StorageError {
     move |cause| StorageError::Failed { step, path: path.to_owned(), cause: cause.into() }
+}
+
+/// The store holds Secrets, and a folder that was there before may be open to others.
+fn private_file() -> fs::OpenOptions {
+    let mut options = File::options();
+    options.write(true).create(true).truncate(false).mode(0o600);
+    options
 }
 
 fn builder() -> redb::Builder {

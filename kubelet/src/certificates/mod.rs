@@ -135,9 +135,7 @@ impl Keeper {
 
     /// Writes `model` anew, with the stored certificate in place of its credentials.
     fn write_kubeconfig(&self, model: &Path, path: &Path) -> anyhow::Result<()> {
-        let read =
-            std::path::absolute(model).map_err(anyhow::Error::from).and_then(|it| Ok(Kubeconfig::read_from(it)?));
-        let mut kubeconfig = read.with_context(|| format!("cannot load the kubeconfig {}", model.display()))?;
+        let mut kubeconfig = keelson_client::read_kubeconfig(&std::path::absolute(model)?)?;
         let file = Some(self.store.current().to_string_lossy().into_owned());
         for user in &mut kubeconfig.auth_infos {
             user.auth_info =

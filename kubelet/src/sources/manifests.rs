@@ -139,6 +139,9 @@ fn parse(bytes: &[u8], node_name: &str) -> Result<Vec<Arc<Pod>>, String> {
         if document["kind"] != "Pod" || document["apiVersion"] != "v1" {
             return Err("expected apiVersion v1 and kind Pod".into());
         }
+        if document["metadata"]["name"].is_null() {
+            return Err("metadata.name: it is required".into());
+        }
         if let Some(field) = api_reference(&document["spec"]) {
             return Err(format!("a static pod cannot refer to objects in the API, as {field} does"));
         }
@@ -277,6 +280,8 @@ mod tests {
             let error = parse(format!("{WEB}{addition}").as_bytes(), "node").unwrap_err();
             assert!(error.contains(expected), "{error}");
         }
+        let nameless = parse(WEB.replace("name: web", "name: ").as_bytes(), "node");
+        assert_eq!(nameless.unwrap_err(), "metadata.name: it is required");
     }
 
     #[test]
