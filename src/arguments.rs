@@ -63,6 +63,8 @@ pub(crate) struct Trace {
 pub(crate) enum Component {
     /// Run the kubelet
     Kubelet(Box<keelson_kubelet::Options>),
+    /// Run many simulated nodes in one process: real kubelet logic, and no containers
+    Hollow(keelson_kubelet::HollowOptions),
     /// Run the service proxy, or inspect and switch the running ones
     Proxy(Box<keelson_proxy::Options>),
     /// Run the API server
@@ -113,6 +115,7 @@ impl Component {
     pub(crate) async fn run(self, local: &Layout) -> anyhow::Result<()> {
         match self {
             Self::Kubelet(options) => Box::pin(keelson_kubelet::run(*options)).await,
+            Self::Hollow(options) => Box::pin(keelson_kubelet::hollow(options)).await,
             Self::Proxy(options) => Box::pin(keelson_proxy::run(*options, local.kubeconfig())).await,
             Self::Apiserver(options) => Box::pin(keelson_apiserver::run(*options)).await,
             Self::Controllers(options) => Box::pin(keelson_controllers::run(*options)).await,

@@ -54,7 +54,7 @@ struct Entry {
 /// Returns only if a pod's task has panicked. A restart, which disturbs no pod, is then the safest way on.
 pub(crate) async fn run(kubelet: Arc<Kubelet>, mut verdicts: UnboundedReceiver<Verdict>) -> anyhow::Result<()> {
     let mut api = api_pods(&kubelet);
-    let mut runtime = kubelet.runtime.events();
+    let mut runtime = if kubelet.simulation.is_some() { stream::pending().boxed() } else { kubelet.runtime.events() };
     let mut statics = manifests::follow(&kubelet);
     let mut shutting_down = kubelet.shutting_down.subscribe();
     let mut surveys = interval(SURVEY_PERIOD);
@@ -305,6 +305,9 @@ impl Dispatcher {
     }
 
     fn begin_survey(&mut self) {
+        if self.kubelet.simulation.is_some() {
+            return;
+        }
         let kubelet = self.kubelet.clone();
         self.survey =
             async move { until_success("surveying the node", || Survey::take(&kubelet)).await }.boxed().fuse();

@@ -18,6 +18,7 @@ use tokio::sync::{Notify, Semaphore, watch};
 
 use crate::backoff::until_success;
 use crate::config::{Config, Options, reload};
+use crate::hollow::Simulation;
 use crate::images::PullQueue;
 use crate::registry::Registry;
 use crate::sources::services::Services;
@@ -60,6 +61,21 @@ pub(crate) struct Kubelet {
     pub node_object: watch::Sender<Arc<Node>>,
     /// Told when a connection to the API server has gone silent, which the watches' may have too.
     pub silence: Arc<Notify>,
+    /// On a hollow node, this stands in for the runtime.
+    pub simulation: Option<Simulation>,
+}
+
+/// What a kubelet finds out about its machine, and a hollow one makes up.
+pub(crate) struct Parts {
+    pub root_dir: PathBuf,
+    pub node_name: String,
+    pub node_ips: Vec<IpAddr>,
+    pub cloud: node::Cloud,
+    pub client: Option<kube::Client>,
+    pub runtime: Runtime,
+    pub runtime_version: v1::VersionResponse,
+    pub node: keelson_node::Node,
+    pub simulation: Option<Simulation>,
 }
 
 /// Runs the kubelet. It returns only if it cannot start.
@@ -69,6 +85,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         return Ok(());
     }
     let (config, files) = Config::load(&options)?;
+    crate::format::claim(&options.root_dir)?;
     let server_settings = crate::certificates::for_server(&options, &config.server)?;
     let kubelet = Arc::new(Box::pin(Kubelet::new(&options, config)).await?);
     let registration = node::registration(&kubelet, options.labels());
@@ -121,6 +138,15 @@ impl Kubelet {
         };
         let settings = keelson_node::Settings { cgroup_driver, ..config.node_settings() };
         let node = keelson_node::Node::start(settings, &root_dir, runtime.clone()).await?;
+        Self::assemble(
+            config,
+            Parts { root_dir, node_name, node_ips, cloud, client, runtime, runtime_version, node, simulation: None },
+        )
+        .await
+    }
+
+    pub(crate) async fn assemble(config: Config, parts: Parts) -> anyhow::Result<Self> {
+        let Parts { root_dir, node_name, node_ips, cloud, client, runtime, runtime_version, node, simulation } = parts;
         let (pods, node_object, api) = (Arc::default(), watch::Sender::default(), client.as_ref());
         let footing = plugins::Footing {
             config: &config,
@@ -157,6 +183,7 @@ impl Kubelet {
             node,
             sources,
             plugins,
+            simulation,
             pods,
             node_object,
         })

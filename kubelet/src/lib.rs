@@ -15,6 +15,8 @@ mod dispatch;
 mod document;
 mod duration;
 mod file_watch;
+mod format;
+mod hollow;
 mod images;
 mod kubelet;
 mod node;
@@ -30,5 +32,6 @@ mod sources;
 mod trace;
 
 pub use config::Options;
+pub use hollow::{HollowOptions, SIMULATED_LABEL, hollow};
 pub use kubelet::run;
 pub use trace::{TraceOptions, trace};

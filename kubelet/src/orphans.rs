@@ -109,4 +109,25 @@ mod tests {
         let gone = pod_spec(&strays[1]);
         assert_eq!((gone.containers.len(), gone.termination_grace_period_seconds), (2, Some(7)));
     }
+
+    /// The fixture is what release 0.1.0 left for one running pod.
+    #[test]
+    fn a_pod_in_the_first_format_is_found_with_its_files() {
+        let state: serde_json::Value = serde_json::from_str(include_str!("state-v1.json")).unwrap();
+        let map = |kind: &str, field: &str| serde_json::from_value(state[kind][field].clone()).unwrap();
+        let (labels, annotations) = (map("sandbox", "labels"), map("sandbox", "annotations"));
+        let sandboxes = vec![v1::PodSandbox { labels, annotations, ..Default::default() }];
+        let (labels, annotations) = (map("container", "labels"), map("container", "annotations"));
+        let containers = vec![v1::Container { labels, annotations, ..container("", "web") }];
+        assert!(containers[0].annotations.contains_key(crate::runtime_config::IMAGE_ANNOTATION));
+
+        let found = Survey { sandboxes, containers, ..Survey::default() }.strays(|_| false).remove(0);
+        assert_eq!(pod_spec(&found).termination_grace_period_seconds, Some(1));
+        let folder = std::path::Path::new("/var/lib/kubelet/pods").join(uid(&found));
+        let spec = crate::pod::Spec::new(found.into());
+        let layout = crate::runtime_config::layout::Layout::new(&spec, folder, "/var/log/pods".as_ref());
+        let link = layout.log_link("web", state["container"]["id"].as_str().unwrap()).unwrap();
+        let files = [layout.termination_log("web", 0), layout.hosts(), link, layout.log("web", 0)];
+        assert_eq!(serde_json::json!(files), state["files"]);
+    }
 }

@@ -13,6 +13,7 @@ mod proxy;
 mod report;
 mod results;
 mod rounds;
+mod scale;
 mod statistics;
 mod table;
 mod target;
@@ -54,6 +55,8 @@ pub(crate) enum Command {
     },
     /// Measure the scheduler on nodes that exist only in the API, in the local cluster
     Scheduler(keelson_scheduler::BenchOptions),
+    /// Grow a cluster of simulated nodes in steps, and measure its control plane
+    Scale(scale::Options),
     /// Give the ratios of two results, and fail on a regression
     Compare(compare::Options),
     /// Make the table, report and charts anew from a results.json, beside it
@@ -74,6 +77,7 @@ impl Command {
             Self::Scheduler(options) => {
                 keelson_scheduler::bench(local.client().await?, options, crate::signals::interruption()?).await?
             }
+            Self::Scale(options) => return Box::pin(scale::run(&options)).await,
             Self::Compare(options) => return compare::run(&options),
             Self::Report { results } => {
                 report::publish(&Results::load(&results)?, results.parent().context("no folder")?)?

@@ -29,6 +29,7 @@ pub(crate) enum Component {
     Kubelet,
     Proxy,
     Publish,
+    Hollow,
 }
 
 impl fmt::Display for Component {
@@ -124,6 +125,9 @@ impl Site<'_> {
             }
             Component::Kubelet => self.kubelet(self.spec.kubelet.as_ref().map_or(own, Invocation::of)),
             Component::Proxy => self.proxy(own),
+            Component::Hollow => {
+                self.as_identity(own, Identity::Hollow).flag("nodes", self.spec.hollow_nodes.to_string())
+            }
             Component::Publish => {
                 Invocation::of(self.layout.program()).word("host-publish").flag("name", self.layout.name.to_string())
             }

@@ -31,6 +31,8 @@ pub(crate) enum Identity {
     Network,
     Proxy,
     Kubelet(Host),
+    /// An administrator, since it impersonates each hollow node.
+    Hollow,
 }
 
 pub(crate) struct Files {
@@ -65,6 +67,7 @@ impl Identity {
             Self::Ingress => ("system:keelson-ingress".into(), None),
             Self::Network => ("system:keelson-network".into(), None),
             Self::Proxy => ("system:kube-proxy".into(), None),
+            Self::Hollow => ("keelson-hollow".into(), Some("system:masters")),
             Self::Kubelet(node) => (format!("system:node:{node}"), Some("system:nodes")),
         }
     }
@@ -161,7 +164,8 @@ pub(super) fn write(layout: &Layout, spec: &Spec) -> anyhow::Result<()> {
         Identity::Network,
         Identity::Proxy,
     ];
-    for identity in components.into_iter().chain(spec.node_hosts().map(Identity::Kubelet)) {
+    let hollow = (spec.hollow_nodes > 0).then_some(Identity::Hollow);
+    for identity in components.into_iter().chain(hollow).chain(spec.node_hosts().map(Identity::Kubelet)) {
         write_private(&identity.kubeconfig(layout), &ca.kubeconfig(layout, identity, &servers(spec, identity))?)?;
     }
     let outside = (Ipv4Addr::LOCALHOST, spec.api_port).into();

@@ -1,5 +1,6 @@
 //! Decides when a starting cluster can be used, or has failed.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -45,16 +46,17 @@ pub(super) async fn cluster(client: &Client, spec: &Spec, waiting_for: &mut Stri
             None if accounts.get_metadata_opt("default").await?.is_none() => "the default service account".into(),
             None => return Ok(()),
         };
-        sleep(POLL_PERIOD * spec.nodes.div_ceil(4).into()).await;
+        sleep(POLL_PERIOD * (u16::from(spec.nodes) + spec.hollow_nodes).div_ceil(4).into()).await;
     }
 }
 
 fn missing(spec: &Spec, nodes: &[Node]) -> Option<String> {
-    spec.node_hosts().find_map(|host| {
-        let Some(node) = nodes.iter().find(|node| node.name_any() == host.to_string()) else {
-            return Some(format!("{host} to register"));
-        };
-        missing_from(node, spec.kube_proxy.is_none())
+    let nodes: HashMap<_, _> = nodes.iter().map(|node| (node.name_any(), node)).collect();
+    let real = spec.node_hosts().map(|host| (host.to_string(), spec.kube_proxy.is_none()));
+    let hollow = (1..=spec.hollow_nodes).map(|number| (format!("hollow-{number}"), false));
+    real.chain(hollow).find_map(|(name, has_own_proxy)| match nodes.get(&name) {
+        Some(node) => missing_from(node, has_own_proxy),
+        None => Some(format!("{name} to register")),
     })
 }
 

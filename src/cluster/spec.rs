@@ -26,6 +26,8 @@ pub(super) struct Spec {
     pub(super) control_planes: u8,
     /// The program, where there are several control planes.
     pub(super) etcd: Option<PathBuf>,
+    #[serde(default)]
+    pub(super) hollow_nodes: u16,
     pub(super) proxy_mode: Mode,
     pub(super) ip_family: IpFamily,
     /// On 127.0.0.1 of the machine.
@@ -133,8 +135,12 @@ impl Spec {
             Host::ControlPlane | Host::Peer(_) => &[Apiserver, Controllers, Scheduler, Dns, Network],
             Host::Node(_) if self.offline => &[Containerd, Network, Kubelet, Proxy],
             Host::Node(_) => &[Containerd, Relay, Network, Kubelet, Proxy],
-            Host::Outside if self.published.is_empty() => &[],
-            Host::Outside => &[Publish],
+            Host::Outside => match (self.published.is_empty(), self.hollow_nodes) {
+                (true, 0) => &[],
+                (true, _) => &[Hollow],
+                (false, 0) => &[Publish],
+                (false, _) => &[Publish, Hollow],
+            },
         }
     }
 }

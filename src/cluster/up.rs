@@ -36,6 +36,9 @@ pub(crate) struct Options {
     /// The etcd for several control planes
     #[arg(long, value_name = "PROGRAM", default_value = "etcd")]
     etcd: PathBuf,
+    /// Add this many simulated nodes, whose pods run nothing
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u16).range(..=5000))]
+    hollow_nodes: u16,
     /// The service proxy's dataplane [default: ebpf, or iptables with --kube-proxy]
     #[arg(long, value_name = "MODE")]
     proxy_mode: Option<Mode>,
@@ -97,6 +100,7 @@ impl Options {
         };
         Ok(Spec {
             nodes: self.nodes,
+            hollow_nodes: self.hollow_nodes,
             control_planes: self.control_planes,
             etcd: (self.control_planes > 1).then(|| preflight::program(&self.etcd, "etcd-server")).transpose()?,
             proxy_mode,

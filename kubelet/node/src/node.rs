@@ -41,6 +41,20 @@ impl Node {
         blocking(move || Ok(Self(Arc::new(Facts::gather(settings, root_dir, runtime)?)))).await
     }
 
+    /// A made-up machine, for hollow nodes. It has only facts to offer: no folder or cgroup is made.
+    pub fn simulated(capacity: Resources, runtime: Runtime) -> Result<Self> {
+        let (settings, hierarchy) = (Settings::default().with_zeros_defaulted(), Hierarchy::detect()?);
+        let (policy, capacity) = (Policy::new(&settings, &capacity, &hierarchy), Arc::new(capacity));
+        let cgroups = Tree::planned(hierarchy, settings.cgroup_driver, &settings.cgroup_root)?;
+        let (settings, allocatable, all_pods) = (settings.into(), capacity.clone(), Limits::default());
+        let terms = Terms { settings, thresholds: Vec::new(), policy, capacity, allocatable, all_pods };
+        let NodeSystemInfo { architecture, operating_system, .. } = machine::system_info();
+        let system_info =
+            NodeSystemInfo { architecture, operating_system, os_image: "Simulated".into(), ..Default::default() };
+        let terms = watch::Sender::new(Arc::new(terms));
+        Ok(Self(Arc::new(Facts { root_dir: PathBuf::new(), runtime, cgroups, terms, system_info })))
+    }
+
     /// Checks new settings as [`Self::start`] does, and puts them in force. The cgroup tree stays where it is.
     pub async fn reconfigure(&self, settings: Settings) -> Result<()> {
         let (facts, present) = (self.0.clone(), self.terms());

@@ -35,6 +35,10 @@ pub(super) struct Health {
 }
 
 pub(super) async fn follow(kubelet: Arc<Kubelet>, sender: watch::Sender<Health>) {
+    if kubelet.simulation.is_some() {
+        sender.send_replace(Health::default());
+        return sender.closed().await;
+    }
     let runtime = kubelet.runtime.with_deadline(CALL_LIMIT);
     let (mut answered, mut was_ready) = (Instant::now(), Instant::now());
     let (mut health, mut announced, mut told_cidr) = (None::<Health>, false, String::new());

@@ -16,6 +16,7 @@ use keelson_dataplane::{
 use keelson_dataplane_ebpf::Capacity;
 
 use crate::lab::Host::{A, B, Client, Node, Outside};
+use crate::lab::network::shell;
 use crate::lab::traffic::receive;
 use crate::lab::{Lab, all_to, cluster_ip, direct, each_client, eventually, kinds, node_port, skip, to, usual_keys};
 use crate::lifecycle::any_table;
@@ -35,6 +36,7 @@ ebpf_only! {
     pods_on_a_bridge_are_served,
     a_tunnel_without_link_headers_is_served,
     another_release_replaces_the_programs_in_place,
+    maps_in_the_first_layout_are_read,
     an_unknown_layout_is_refused_by_name,
 }
 
@@ -271,10 +273,29 @@ fn another_release_replaces_the_programs_in_place(lab: &mut Lab) {
     assert_eq!(flows.iter_mut().map(|flow| flow.ask(lab)).collect::<Vec<_>>(), before);
 }
 
+fn maps_in_the_first_layout_are_read(lab: &mut Lab) {
+    lab.sync([]);
+    lab.restart();
+    let spaced = |hex: &str| Vec::from_iter((0..hex.len()).step_by(2).map(|at| &hex[at..at + 2])).join(" ");
+    for entry in include_str!("maps-v1.txt").lines().filter(|line| !line.starts_with('#')) {
+        let [map, key, value] = Vec::from_iter(entry.split(' ')).try_into().unwrap();
+        let (maps, key, value) = (lab.ebpf.pin_path.join("v1/maps"), spaced(key), spaced(value));
+        shell(&format!("bpftool map update pinned {}/{map} key hex {key} value hex {value}", maps.display()));
+    }
+    let table = lab.dataplane.read().unwrap();
+    let balancer = &table[&FrontendKey::new("198.51.100.7:80".parse().unwrap(), Protocol::Tcp)];
+    let backends = Vec::from_iter(balancer.external.backends().iter().map(ToString::to_string));
+    assert_eq!((table.len(), balancer.affinity_seconds), (2, Some(10_800)));
+    assert_eq!(backends, ["10.244.9.2:8080", "10.244.9.3:8080"]);
+    assert_eq!(Vec::from_iter(balancer.source_ranges.iter().flatten().map(ToString::to_string)), ["192.0.2.0/24"]);
+    assert_eq!(lab.dataplane.counters().unwrap().iter().map(|counters| counters.connections).sum::<u64>(), 1);
+}
+
 fn an_unknown_layout_is_refused_by_name(lab: &mut Lab) {
     fs::create_dir_all(lab.ebpf.pin_path.join("v99/maps")).unwrap();
     let error = lab.dataplane.sync(&lab.settings, &Frontends::new()).unwrap_err().to_string();
     assert!(error.contains("v99") && error.contains("keelson proxy cleanup"), "{error}");
+    assert_eq!(shell(&format!("cd {} && find .", lab.ebpf.pin_path.display())), ".\n./v99\n./v99/maps\n");
     lab.dataplane.cleanup().unwrap();
     assert_eq!(lab.dataplane.presence().unwrap(), Presence::Absent);
 }

@@ -28,8 +28,13 @@ pub(crate) struct Tree {
 }
 
 impl Tree {
+    /// The names alone.
+    pub(crate) fn planned(hierarchy: Hierarchy, driver: CgroupDriver, root: &str) -> Result<Self> {
+        Ok(Self { hierarchy, all_pods: Name::root(driver, root)?.child("kubepods"), pods: Mutex::default() })
+    }
+
     pub(crate) fn create(hierarchy: Hierarchy, driver: CgroupDriver, root: &str, limits: &Limits) -> Result<Self> {
-        let tree = Self { hierarchy, all_pods: Name::root(driver, root)?.child("kubepods"), pods: Mutex::default() };
+        let tree = Self::planned(hierarchy, driver, root)?;
         tree.apply(&tree.all_pods, limits)?;
         tree.apply(&tree.tier(QosClass::BestEffort), &Limits::default())?;
         // After a restart, its pods keep their weight until they are adopted.

@@ -5,6 +5,7 @@ mod image;
 mod observe;
 mod probes;
 mod sandbox;
+mod simulated;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -64,6 +65,9 @@ pub(super) fn begin(step: &Step, context: Arc<Context>, spec: Arc<Spec>, state: 
 impl Job {
     /// Boxed one by one, so that a probe that runs for months does not hold the memory of the largest step.
     fn perform<'a>(&'a self, step: &'a Step) -> Result<BoxFuture<'a, Result>> {
+        if let Some(simulation) = &self.kubelet().simulation {
+            return Ok(self.simulate(simulation, step).boxed());
+        }
         Ok(match step {
             Step::Observe => self.observe().boxed(),
             Step::Mount => self.mount().boxed(),
