@@ -13,6 +13,8 @@ mod devices;
 mod egress;
 mod extensions;
 mod fixture;
+mod hollow;
+mod hostile;
 #[path = "../../src/image.rs"]
 mod image;
 mod kubelet;

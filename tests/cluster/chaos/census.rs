@@ -16,8 +16,10 @@ const HOLDINGS: &str = r#"
     find /var/lib/kubelet/pods /var/log/pods /var/log/containers /sys/fs/bpf/keelson/v*/links -mindepth 1 -maxdepth 1
     ctr -n k8s.io containers ls -q
     for map in frontends slots members ranges; do
-        entries=$(bpftool map dump pinned /sys/fs/bpf/keelson/v*/maps/$map) || exit
-        echo "$map: $(echo "$entries" | tail -1)"
+        entries=$(bpftool --json map dump pinned /sys/fs/bpf/keelson/v*/maps/$map) || exit
+        # A count for each frontend, but for the API's own at 10.96.0.1, whose backends come and go with its servers.
+        echo "$entries" | sed 's/"0x//g; s/",//g' | grep -o '"key":\[[0-9a-f]\{40\}' | grep -v ffff0a600001 |
+            sort | uniq -c | sed "s/^/$map:/"
     done
 "#;
 
@@ -48,7 +50,11 @@ pub(super) struct Census {
 
 impl Census {
     pub(super) fn take(cluster: &Cluster) -> Self {
-        Self { holdings: holdings(cluster), usage: usage(cluster) }
+        let holdings = holdings(cluster);
+        for kind in ["/leases-v1/10.", ": kl", "/kubepods/", "/var/lib/kubelet/pods/", "/links/", ": slots:"] {
+            assert!(holdings.iter().any(|line| line.contains(kind)), "the census sees no {kind} in {holdings:#?}");
+        }
+        Self { holdings, usage: usage(cluster) }
     }
 
     /// Waits until the cluster holds no more than it did, and returns a table of what its components use.

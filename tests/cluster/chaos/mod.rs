@@ -35,7 +35,7 @@ fn faults_lose_no_write_break_no_connection_and_leak_nothing() {
     let mut random = fastrand::Rng::with_seed(seed);
     let cluster = match planes {
         1 => Cluster::with_busybox(&[]),
-        _ => Cluster::with_busybox(&["--control-planes", &planes.to_string()]),
+        _ => Cluster::with_busybox(&["--control-planes", &planes.to_string(), "--etcd", etcd()]),
     };
     let mut processes = Process::all(&cluster);
     if planes == 1 {
@@ -67,6 +67,12 @@ fn faults_lose_no_write_break_no_connection_and_leak_nothing() {
 
     println!("\nSeed {seed}, {planes} control plane(s), {:.0} s\n", began.elapsed().as_secs_f64());
     println!("{}\n{}\n{growth}", table(recoveries), load.figures());
+}
+
+/// `cargo xtask` unpacks the distribution's, unless one is on the path.
+fn etcd() -> &'static str {
+    let unpacked = concat!(env!("CARGO_MANIFEST_DIR"), "/target/etcd-server/usr/bin/etcd");
+    if std::path::Path::new(unpacked).exists() { unpacked } else { "etcd" }
 }
 
 fn timed(work: impl FnOnce()) -> Duration {
