@@ -3,6 +3,7 @@
 //! Only the newest status is ever written, so a slow API server costs writes and never time. The stored status is
 //! compared with ours whenever either changes, which also repairs what the control plane wrote during an outage.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,6 +25,8 @@ use crate::kubelet::Kubelet;
 /// How long a status that still says Pending is held back. Most pods are running by then, and need only one write.
 const PENDING_LINGER: Duration = Duration::from_millis(500);
 const CALL_LIMIT: Duration = Duration::from_secs(10);
+/// Exists while the proxy enforces NetworkPolicy, and so drops a pod's packets until the API has its address.
+const POLICY_FILTER: &str = "/sys/fs/bpf/keelson-policy";
 
 #[derive(Clone, Default)]
 pub(super) struct Report {
@@ -38,6 +41,13 @@ impl Report {
         let identity =
             |it: &Self| (it.status.as_ref().map(Arc::as_ptr), it.stored.as_ref().map(Arc::as_ptr), it.delete);
         identity(self) == identity(other)
+    }
+
+    fn can_linger(&self) -> bool {
+        let Some(ours) = self.status.as_ref().filter(|it| it.phase.as_deref() == Some("Pending")) else { return false };
+        let stored_ip = self.stored.as_ref().and_then(|pod| pod.status.as_ref()?.pod_ip.as_ref());
+        let has_new_address = ours.pod_ip.as_ref().is_some_and(|ip| Some(ip) != stored_ip);
+        !(has_new_address && Path::new(POLICY_FILTER).exists())
     }
 }
 
@@ -73,8 +83,7 @@ pub(super) async fn run(
 ) {
     let mut reporter = Reporter { client, kubelet: kubelet.clone(), handle, answer: None, written: None };
     while reports.changed().await.is_ok() {
-        let pending = |report: &Report| report.status.as_ref().is_some_and(|it| it.phase.as_deref() == Some("Pending"));
-        let _ = timeout_at(Instant::now() + PENDING_LINGER, reports.wait_for(|report| !pending(report))).await;
+        let _ = timeout_at(Instant::now() + PENDING_LINGER, reports.wait_for(|report| !report.can_linger())).await;
         let mut backoff = keelson_client::Backoff::default();
         let mut warned = false;
         loop {

@@ -86,6 +86,7 @@ pub struct Filter {
 }
 
 impl Default for Filter {
+    /// The kubelet looks for this folder, to learn that a new pod's address is urgent.
     fn default() -> Self {
         Self::new(Path::new("/sys/fs/bpf/keelson-policy"), Capacity::default())
     }
