@@ -12,13 +12,15 @@ use std::fs;
 
 use serde_json::{Value, json};
 
+use self::node::Node;
 use crate::fixture::{Cluster, KEELSON, assert_mentions, eventually};
 use crate::pods::{PODS, container, idle, main_status, pod};
 
 /// The cases share one node.
 #[test]
 fn pods_are_run_kept_and_removed_whatever_befalls_them() {
-    let cluster = Cluster::with_busybox(&["--nodes", "1"]);
+    let cluster = Node::up(&[]);
+    features::mounts_probes_and_old_clients_work_as_upstreams_do(&cluster);
     a_static_pod_follows_its_manifest_and_not_its_mirror(&cluster);
     a_pod_survives_its_kubelet_and_its_sandbox_and_then_leaves_nothing(&cluster);
     a_pod_that_is_stuck_can_be_deleted(&cluster);
@@ -99,11 +101,16 @@ fn a_pod_survives_its_kubelet_and_its_sandbox_and_then_leaves_nothing(cluster: &
     let trace = eventually(|| cluster.succeeds(&["trace", "pod", "p"]), |trace| trace.contains("reported"));
     assert_mentions(&trace, &steps);
 
+    let orphan = cluster.run_pod("orphan", json!({"containers": [idle("true")]}));
     cluster.succeeds(&["stop", "kubelet"]);
+    delete(cluster, "orphan?gracePeriodSeconds=0");
+    cluster.patch(node::NODE, &json!({"metadata": {"labels": {"kubernetes.io/os": null}}}));
     cluster.create(PODS, &pod("witness", json!({"containers": [idle("true")]})));
     cluster.succeeds(&["start", "kubelet"]);
     cluster.ready_pod("witness", |_| true);
     assert_eq!(cluster.find_pod("p"), started, "not even the resource version may change");
+    assert_no_trace(cluster, orphan["metadata"]["uid"].as_str().unwrap());
+    eventually(|| cluster.get(node::NODE)["metadata"]["labels"].take(), |labels| labels["kubernetes.io/os"] == "linux");
 
     on_node(cluster, &format!("ctr -n k8s.io tasks kill -s KILL $({})", ids_in_runtime(uid, "sandbox")));
     let again = cluster.ready_pod("p", |pod| main_status(pod)["restartCount"] == 1);

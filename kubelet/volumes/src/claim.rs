@@ -53,6 +53,9 @@ impl Claim {
         let group = fs_group(spec).filter(|_| backing == Backing::Local && !self.read_only);
         let only_on_root_mismatch = spares_fitting_root(spec);
         blocking(move || {
+            if backing == Backing::Local {
+                host_path::wait_until_it_answers(Path::new(&source.path));
+            }
             if backing == Backing::Local && !Path::new(&source.path).is_dir() {
                 return Err(Error::Invalid(format!("the local volume's path {:?} is not a directory", source.path)));
             }

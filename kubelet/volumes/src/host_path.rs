@@ -4,6 +4,7 @@ use std::fs::{self, DirBuilder, FileType, OpenOptions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
+use std::process::{Command, Stdio};
 
 use k8s_openapi::api::core::v1::HostPathVolumeSource;
 
@@ -25,6 +26,7 @@ pub(crate) fn prepare(source: &HostPathVolumeSource) -> Result<PathBuf> {
         "BlockDevice" => (FileType::is_block_device, "block device"),
         other => return Err(Error::Unsupported(format!("the hostPath type {other:?}"))),
     };
+    wait_until_it_answers(path);
     match (fs::metadata(path).map_err(|error| error.kind()), declared) {
         (Ok(found), _) if fits(&found.file_type()) => {}
         (Err(ErrorKind::NotFound), "DirectoryOrCreate") => {
@@ -36,6 +38,19 @@ pub(crate) fn prepare(source: &HostPathVolumeSource) -> Result<PathBuf> {
         _ => return Err(Error::Invalid(format!("hostPath type check failed: {} is not a {noun}", source.path))),
     }
     Ok(path.into())
+}
+
+/// Blocks for as long as the path's file system hangs, but has another process do the asking. A lookup that queues
+/// behind a hung one cannot be killed, and a kubelet with such a thread would neither exit nor give up its ports.
+pub(crate) fn wait_until_it_answers(path: &Path) {
+    let mut test = Command::new("/bin/sh");
+    test.args(["-c", r#"test -e "$1""#, "sh"])
+        .arg(path)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    // The caller learns the answer by its own look.
+    drop(test.status());
 }
 
 #[cfg(test)]

@@ -13,14 +13,12 @@ use super::node::{NODE, Node, mounting};
 use crate::fixture::{assert_mentions, eventually};
 use crate::pods::{PODS, idle, main_status};
 
-#[test]
-fn mounts_probes_and_old_clients_work_as_upstreams_do() {
-    let node = Node::up(&[]);
-    mounts_propagate_only_the_way_that_was_asked(&node);
-    a_recursive_read_only_mount_needs_a_runtime_that_has_it(&node);
-    https_probes_take_any_certificate_and_judge_the_answer(&node);
-    a_local_volume_is_handed_to_the_pods_group(&node);
-    the_older_websocket_protocols_carry_exec_and_port_forward(&node);
+pub(super) fn mounts_probes_and_old_clients_work_as_upstreams_do(node: &Node) {
+    mounts_propagate_only_the_way_that_was_asked(node);
+    a_recursive_read_only_mount_needs_a_runtime_that_has_it(node);
+    https_probes_take_any_certificate_and_judge_the_answer(node);
+    a_local_volume_is_handed_to_the_pods_group(node);
+    the_older_websocket_protocols_carry_exec_and_port_forward(node);
 }
 
 fn mounts_propagate_only_the_way_that_was_asked(node: &Node) {

@@ -61,6 +61,26 @@ fn whatever_hangs_for_one_pod_holds_up_no_other_and_no_deletion() {
     assert_eq!(node.find_pod("unseen")["status"]["phase"], "Running");
     relay.release();
     assert_killed(&node, "unseen");
+
+    another_runtime_is_told_the_whole_pod_and_its_exits_are_seen(&node, &relay);
+    connections_to_the_api_that_go_silent_are_replaced(&node);
+}
+
+fn connections_to_the_api_that_go_silent_are_replaced(node: &Node) {
+    let sockets = node.sh("ss -Htnp state established");
+    let kubelet = node.sh("ss -Htlnp sport = :10250 | grep -o 'pid=[0-9]*,'");
+    let of_kubelet = sockets.lines().filter(|socket| socket.contains(kubelet.trim()));
+    let ports: Vec<_> =
+        of_kubelet.map(|socket| socket.split_whitespace().nth(2).unwrap().rsplit(':').next().unwrap()).collect();
+    let chain = format!("type filter hook input priority 0; tcp dport {{ {} }} drop;", ports.join(","));
+    node.sh(&format!("nft 'table ip silence {{ chain arrivals {{ {chain} }}; }}'"));
+    node.run("unheard", once());
+    let before = lease(node);
+    eventually(|| lease(node), |lease| *lease != before);
+}
+
+fn lease(node: &Node) -> Value {
+    node.get("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/node-1")["spec"].take()
 }
 
 fn delete(node: &Node, pod: &Value) {
@@ -74,19 +94,15 @@ fn assert_gone(node: &Node, pod: &Value) {
 }
 
 fn other_pods_and_the_heartbeat_go_on(node: &Node, name: &str) {
-    let renewed = || node.get("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/node-1")["spec"].take();
-    let (before, pod) = (renewed(), node.run(name, once()));
+    let (before, pod) = (lease(node), node.run(name, once()));
     kill(node, &pod);
     assert_killed(node, name);
     delete(node, &pod);
     assert_gone(node, &pod);
-    eventually(renewed, |lease| *lease != before);
+    eventually(|| lease(node), |lease| *lease != before);
 }
 
-#[test]
-fn another_runtime_is_told_the_whole_pod_and_its_exits_are_seen() {
-    let node = Node::up(&[]);
-    let relay = Relay::insert(&node);
+fn another_runtime_is_told_the_whole_pod_and_its_exits_are_seen(node: &Node, relay: &Relay) {
     for (name, guise) in [("listed", Guise::WithoutEvents), ("streamed", Guise::WithEvents)] {
         relay.pose_as(guise);
         node.restart("kubelet");
@@ -95,11 +111,11 @@ fn another_runtime_is_told_the_whole_pod_and_its_exits_are_seen() {
         if guise == Guise::WithEvents {
             relay.hold("ListContainers", "");
         }
-        kill(&node, &pod);
-        assert_killed(&node, name);
+        kill(node, &pod);
+        assert_killed(node, name);
         relay.release();
     }
-    what_only_a_runtime_can_enforce_is_passed_on(&node, &relay);
+    what_only_a_runtime_can_enforce_is_passed_on(node, relay);
 }
 
 fn what_only_a_runtime_can_enforce_is_passed_on(node: &Node, relay: &Relay) {
