@@ -188,7 +188,9 @@ pub(crate) async fn enforce_storage_limits(monitor: Monitor, verdicts: Unbounded
             }
         }
         // Many such pods, or volumes with millions of files, are checked less often rather than at a higher cost.
-        pause = (started.elapsed() * 100).clamp(STORAGE_PERIOD, LONGEST_STORAGE_PERIOD);
+        // A moment's wait for a busy runtime looks the same, so only a round of over a second earns a long pause.
+        let took = started.elapsed();
+        pause = (took * 100).clamp(STORAGE_PERIOD, STORAGE_PERIOD * 2).max(took * 10).min(LONGEST_STORAGE_PERIOD);
     }
 }
 
