@@ -1,9 +1,14 @@
 //! Resource metrics from real kubelets, and an autoscaler that acts on them.
 
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::sync::Arc;
+
 use keelson_conventions::Quantity;
 use serde_json::{Value, json};
 
 use crate::fixture::{Cluster, assert_mentions, eventually};
+use crate::traffic::listen_behind;
 
 const METRICS: &str = "/apis/metrics.k8s.io/v1beta1";
 const AUTOSCALER: &str = "/apis/autoscaling/v2/namespaces/default/horizontalpodautoscalers/worker";
@@ -42,4 +47,66 @@ fn a_deployment_under_cpu_load_scales_up_and_back_down() {
     eventually(nodes, |nodes| nodes.len() == 1);
     let refusal = cluster.try_request(http::Request::get(format!("{METRICS}/nodes/node-2")).body(Vec::new()).unwrap());
     assert_mentions(&refusal.unwrap_err().to_string(), &["no metrics from node node-2"]);
+}
+
+/// What a metrics adapter would answer: seven jobs wait, the namespace gets 90 hits, and it knows of one node.
+fn adapter_answer(target: &str) -> Option<Value> {
+    Some(match target.split('/').collect::<Vec<_>>()[..] {
+        ["", "apis", group, version] => {
+            json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": format!("{group}/{version}"), "resources": []})
+        }
+        [.., "default", "jobs?labelSelector=queue%3Dmail"] => json!({"items": [{"value": "3"}, {"value": "4000m"}]}),
+        [.., "default", "metrics", "hits?metricLabelSelector="] => json!({"items": [{"value": "90"}]}),
+        [.., "nodes"] => json!({"items": [{"metadata": {"name": "from-the-adapter"}}]}),
+        _ => return None,
+    })
+}
+
+fn serve_adapter(listener: TcpListener) {
+    let issued = rcgen::generate_simple_self_signed(["adapter.default.svc".into()]).unwrap();
+    let tls =
+        rustls::ServerConfig::builder_with_provider(keelson_tls::provider()).with_safe_default_protocol_versions();
+    let tls = tls.unwrap().with_no_client_auth().with_single_cert(vec![issued.cert.into()], issued.signing_key.into());
+    let tls = Arc::new(tls.unwrap());
+    let answer = move |socket| {
+        let mut stream = rustls::StreamOwned::new(rustls::ServerConnection::new(tls.clone()).ok()?, socket);
+        let head: Vec<_> =
+            BufReader::new(&mut stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+        let body = adapter_answer(head.first()?.split(' ').nth(1)?).map(|body| body.to_string());
+        let (status, body) = body.map_or(("404 Not Found", String::new()), |body| ("200 OK", body));
+        let headers = format!("Connection: close\r\nContent-Type: application/json\r\nContent-Length: {}", body.len());
+        write!(stream, "HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}").and_then(|()| stream.flush()).ok()
+    };
+    std::thread::spawn(move || listener.incoming().flatten().filter_map(answer).count());
+}
+
+#[test]
+fn registered_adapters_supply_custom_and_external_metrics_and_replace_the_built_in_ones() {
+    let cluster = Cluster::up(&["--nodes=1", "--arg=controllers=--horizontal-pod-autoscaler-sync-period=200ms"]);
+    serve_adapter(listen_behind(&cluster, "adapter", 443));
+    for group in ["metrics.k8s.io", "custom.metrics.k8s.io", "external.metrics.k8s.io"] {
+        let spec = json!({
+            "group": group, "version": "v1beta1", "groupPriorityMinimum": 100, "versionPriority": 100,
+            "service": {"namespace": "default", "name": "adapter"}, "insecureSkipTLSVerify": true,
+        });
+        let metadata = json!({"name": format!("v1beta1.{group}")});
+        cluster.apply(&json!({"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService", "metadata": metadata, "spec": spec}));
+    }
+    let nodes = || cluster.try_request(http::Request::get(format!("{METRICS}/nodes")).body(Vec::new()).unwrap());
+    eventually(nodes, |nodes| {
+        nodes.as_ref().is_ok_and(|nodes| nodes["items"][0]["metadata"]["name"] == "from-the-adapter")
+    });
+
+    cluster.apply_example("autoscaler.yaml");
+    let share = |amount: &str| json!({"type": "AverageValue", "averageValue": amount});
+    let jobs =
+        json!({"metric": {"name": "jobs", "selector": {"matchLabels": {"queue": "mail"}}}, "target": share("4")});
+    let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "name": "default"});
+    let hits = json!({"metric": {"name": "hits"}, "describedObject": namespace, "target": share("30")});
+    for (metric, replicas) in
+        [(json!({"type": "External", "external": jobs}), 2), (json!({"type": "Object", "object": hits}), 3)]
+    {
+        cluster.patch(AUTOSCALER, &json!({"spec": {"metrics": [metric]}}));
+        eventually(|| cluster.get(AUTOSCALER), |autoscaler| autoscaler["status"]["currentReplicas"] == replicas);
+    }
 }

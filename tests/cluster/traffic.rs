@@ -81,15 +81,23 @@ fn a_load_balancer_address_is_reached_from_outside_and_moves_when_its_node_fails
     moves_to(&cluster, &first);
 }
 
-/// A WebSocket server on the host `outside`. It greets a client with its request's headers, and then echoes.
-fn serve_websockets(cluster: &Cluster) -> u16 {
+/// Listens on the host `outside`, as the one endpoint of a new Service with the port `port`.
+pub(crate) fn listen_behind(cluster: &Cluster, name: &str, port: u16) -> TcpListener {
     let init = format!("host-init\0outside\0--name\0{}\0", cluster.name);
     let mut processes = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
     let process =
         processes.find(|it| std::fs::read_to_string(it.join("cmdline")).is_ok_and(|line| line.ends_with(&init)));
     let namespace = File::open(process.unwrap().join("ns/net")).unwrap();
     let listener = keelson_cni::netlink::within(&namespace, || TcpListener::bind("10.99.0.200:0")).unwrap();
-    let port = listener.local_addr().unwrap().port();
+    let subset =
+        json!({"addresses": [{"ip": "10.99.0.200"}], "ports": [{"port": listener.local_addr().unwrap().port()}]});
+    cluster.apply(&service(name, json!({"ports": [{"port": port}]})));
+    cluster.apply(&json!({"apiVersion": "v1", "kind": "Endpoints", "metadata": {"name": name}, "subsets": [subset]}));
+    listener
+}
+
+/// Greets one client with its request's headers, and then echoes.
+fn serve_websocket(listener: TcpListener) {
     std::thread::spawn(move || {
         let mut headers = String::new();
         #[allow(clippy::result_large_err)]
@@ -102,7 +110,6 @@ fn serve_websockets(cluster: &Cluster) -> u16 {
         let message = socket.read().unwrap();
         socket.send(message).unwrap();
     });
-    port
 }
 
 #[test]
@@ -148,9 +155,7 @@ fn an_ingress_routes_http_tls_and_websockets_from_the_machines_loopback() {
     cluster.apply(&service("direct", json!({"type": "NodePort", "selector": {"app": "shop"}, "ports": ports})));
     answers(format!("http://127.0.0.1:{node_port}/"), &[], "Hello from shop-");
 
-    let subset = json!({"addresses": [{"ip": "10.99.0.200"}], "ports": [{"port": serve_websockets(&cluster)}]});
-    cluster.apply(&service("chat", json!({"ports": [{"port": 80}]})));
-    cluster.apply(&json!({"apiVersion": "v1", "kind": "Endpoints", "metadata": {"name": "chat"}, "subsets": [subset]}));
+    serve_websocket(listen_behind(&cluster, "chat", 80));
     let to = |name: &str| json!({"service": {"name": name, "port": {"number": 80}}});
     let rule = json!({"host": "*.example", "http": {"paths": [{"path": "/chat", "pathType": "Exact", "backend": to("chat")}]}});
     let spec = json!({"defaultBackend": to("shop"), "rules": [rule]});

@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Secret;
+use keelson_tls::provider;
 use parking_lot::RwLock;
 use rustls::ServerConfig;
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert};
@@ -17,11 +17,6 @@ use crate::model::Model;
 
 /// What a Secret holds, or why it cannot be served.
 pub(crate) type Certificate = Result<Arc<CertifiedKey>, String>;
-
-#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but it is the one provider in this workspace")]
-fn provider() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
-}
 
 /// The PEM parser's own errors may quote the key, and so are not passed on.
 pub(crate) fn parse(secret: &Secret) -> Certificate {
@@ -39,7 +34,7 @@ pub(crate) fn parse(secret: &Secret) -> Certificate {
 }
 
 pub(crate) fn acceptor(model: Arc<RwLock<Model>>) -> Result<TlsAcceptor, rustls::Error> {
-    let builder = ServerConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions()?;
+    let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     let mut config = builder.with_no_client_auth().with_cert_resolver(Arc::new(ByServerName(model)));
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     Ok(Arc::new(config).into())
