@@ -1,7 +1,6 @@
 //! The whole product, driven through its command line: real hosts, real containers, real packets. These need root.
 
 #![cfg(test)]
-#![allow(dead_code)]
 
 mod api;
 mod autoscaling;
