@@ -92,10 +92,8 @@ fn registered_adapters_supply_custom_and_external_metrics_and_replace_the_built_
         let metadata = json!({"name": format!("v1beta1.{group}")});
         cluster.apply(&json!({"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService", "metadata": metadata, "spec": spec}));
     }
-    let nodes = || cluster.try_request(http::Request::get(format!("{METRICS}/nodes")).body(Vec::new()).unwrap());
-    eventually(nodes, |nodes| {
-        nodes.as_ref().is_ok_and(|nodes| nodes["items"][0]["metadata"]["name"] == "from-the-adapter")
-    });
+    let nodes = || cluster.try_request(http::Request::get(format!("{METRICS}/nodes")).body(Vec::new()).unwrap()).ok();
+    eventually(nodes, |nodes| nodes.iter().any(|list| list["items"][0]["metadata"]["name"] == "from-the-adapter"));
 
     cluster.apply_example("autoscaler.yaml");
     let share = |amount: &str| json!({"type": "AverageValue", "averageValue": amount});
