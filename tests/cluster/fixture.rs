@@ -31,8 +31,9 @@ impl Cluster {
         cluster
     }
 
+    /// `KEELSON_TEST_PROGRAM` names another build to drive, such as a release.
     pub(crate) fn command(&self, words: &[&str]) -> Command {
-        let mut command = Command::new(KEELSON);
+        let mut command = Command::new(std::env::var_os("KEELSON_TEST_PROGRAM").unwrap_or_else(|| KEELSON.into()));
         command.args(["--name", &self.name]).args(words);
         command
     }

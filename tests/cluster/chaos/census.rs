@@ -33,9 +33,16 @@ const USAGE: &str = r#"
 
 /// Connections to the API linger for some seconds after a burst.
 const SPARE_DESCRIPTORS: u64 = 24;
-const SPARE_KIB: u64 = 16 << 10;
-/// It keeps history for watches, and the faults write large objects.
-const SPARE_KIB_OF_THE_API: u64 = 64 << 10;
+
+fn spare_kib(name: &str) -> u64 {
+    match name.split(' ').next() {
+        // It keeps history for watches, and the faults write large objects.
+        Some("apiserver") => 64 << 10,
+        // Once it has loaded the BPF programs a second time it holds up to 18 MiB more, and no more after later loads.
+        Some("proxy") => 32 << 10,
+        _ => 16 << 10,
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 struct Usage {
@@ -62,9 +69,8 @@ impl Census {
         eventually(|| &holdings(cluster) - &self.holdings, BTreeSet::is_empty);
         insist(cluster, &["proxy", "verify"]);
         let is_modest = |(name, now): (&String, &Usage)| {
-            let spare = if name.starts_with("apiserver") { SPARE_KIB_OF_THE_API } else { SPARE_KIB };
             let before = self.usage[name];
-            now.descriptors <= before.descriptors + SPARE_DESCRIPTORS && now.kib <= before.kib + spare
+            now.descriptors <= before.descriptors + SPARE_DESCRIPTORS && now.kib <= before.kib + spare_kib(name)
         };
         let (_, now) = eventually(|| (&self.usage, usage(cluster)), |(_, now)| now.iter().all(is_modest));
 

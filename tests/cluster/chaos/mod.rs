@@ -62,11 +62,10 @@ fn faults_lose_no_write_break_no_connection_and_leak_nothing() {
             }
         }
     });
-    faults::switch(&cluster, &["ebpf"]);
-    let growth = before.assert_nothing_leaked(&cluster);
-
     println!("\nSeed {seed}, {planes} control plane(s), {:.0} s\n", began.elapsed().as_secs_f64());
-    println!("{}\n{}\n{growth}", table(recoveries), load.figures());
+    println!("{}\n{}", table(recoveries), load.figures());
+    faults::switch(&cluster, &["ebpf"]);
+    println!("{}", before.assert_nothing_leaked(&cluster));
 }
 
 /// `cargo xtask` unpacks the distribution's, unless one is on the path.
