@@ -23,6 +23,7 @@ mod table;
 use std::path::PathBuf;
 
 pub use dataplane::Ebpf;
+pub use sys::trim_heap;
 
 #[derive(Clone, Debug)]
 pub struct Config {

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use keelson_dataplane::{Change, FrontendKey, Mode, Rejected, Settings, diff};
+use keelson_dataplane_ebpf::trim_heap;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
@@ -125,7 +126,7 @@ impl Engine {
                 next_tick = Instant::now() + TICK;
                 if audit {
                     next_audit = next_tick + self.config.audit_period;
-                    release_memory();
+                    trim_heap();
                 }
             }
         }
@@ -172,7 +173,7 @@ impl Engine {
         if first && self.settings.is_some() {
             self.retire();
             self.take_over();
-            release_memory();
+            trim_heap();
         }
         self.publish();
         for (id, query) in std::mem::take(&mut self.queries) {
@@ -411,15 +412,5 @@ impl Engine {
     fn send(&self, output: Output) {
         // Nobody listens only while the process ends.
         _ = self.outputs.send(output);
-    }
-}
-
-/// A listing or a whole sync needs several times the memory that stays in use, and glibc would keep all of it.
-fn release_memory() {
-    #[cfg(target_env = "gnu")]
-    #[allow(unsafe_code)]
-    // SAFETY: `malloc_trim` takes the allocator's own locks, and touches only memory that is free.
-    unsafe {
-        libc::malloc_trim(0);
     }
 }

@@ -38,8 +38,6 @@ fn spare_kib(name: &str) -> u64 {
     match name.split(' ').next() {
         // It keeps history for watches, and the faults write large objects.
         Some("apiserver") => 64 << 10,
-        // Once it has loaded the BPF programs a second time it holds up to 18 MiB more, and no more after later loads.
-        Some("proxy") => 32 << 10,
         _ => 16 << 10,
     }
 }
