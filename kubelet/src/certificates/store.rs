@@ -2,7 +2,6 @@
 //! to the newest. So kubeadm finds them, and either kubelet can take over from the other.
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
@@ -105,13 +104,8 @@ impl Store {
 pub(super) fn write_private(path: &Path, content: &[u8]) -> anyhow::Result<()> {
     let write = || {
         let path = std::path::absolute(path)?;
-        let folder = path.parent().unwrap_or(&path);
-        fs::create_dir_all(folder)?;
-        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-        draft.write_all(content)?;
-        draft.as_file().sync_all()?;
-        draft.persist(&path)?;
-        File::open(folder)?.sync_all()
+        fs::create_dir_all(path.parent().unwrap_or(&path))?;
+        keelson_plugins::write_durably(&path, content)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
