@@ -91,7 +91,8 @@ async fn one_at_a_time(visit: &mut Visit<'_>, count: u32) -> anyhow::Result<()> 
                 space.delete_pod(&name).await?;
             }
             found.into_iter().for_each(|(figure, sample)| samples.entry(figure).or_default().push(sample));
-            sleep(Duration::from_millis(200)).await;
+            // A deletion ends on a poll, so a fixed pause would put every start at one point of the period.
+            pause().await;
         }
         Ok(())
     }

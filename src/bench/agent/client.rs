@@ -13,6 +13,7 @@ use super::echo::{PING, WORKERS};
 
 /// A connection that needs its SYN sent again has failed.
 const PATIENCE: Duration = Duration::from_millis(900);
+const TRIES: u32 = 3;
 /// How long a rate is measured for.
 const SPELL: Duration = Duration::from_secs(1);
 
@@ -56,9 +57,15 @@ pub(super) fn await_port(services: &[SocketAddr], port: u16) -> bool {
     })
 }
 
-/// Each sample is a connection with one round trip on it.
+/// Each sample is a connection with one round trip on it. One that fails is made again, from another port: conntrack
+/// remembers for two minutes that the ports which were tried before a service had rules are not translated.
 pub(super) fn connections(to: &[SocketAddr], count: u32) -> io::Result<Vec<f64>> {
-    (0..count).zip(to.iter().cycle()).map(|(_, to)| microseconds(|| call(*to, PATIENCE))).collect()
+    let sample = |to| (1..TRIES).fold(timed_call(to), |outcome, _| outcome.or_else(|_| timed_call(to)));
+    (0..count).zip(to.iter().cycle()).map(|(_, to)| sample(*to)).collect()
+}
+
+fn timed_call(to: SocketAddr) -> io::Result<f64> {
+    microseconds(|| call(to, PATIENCE))
 }
 
 /// A connection that fails is not counted, and costs its time.
