@@ -83,10 +83,12 @@ fn a_standalone_kubelet_runs_its_manifests(cluster: &Cluster) {
     let server = container("main", "echo alone >/index.html; exec /busybox httpd -f -p 127.0.0.1:8099 -h /");
     let spec = json!({"hostNetwork": true, "containers": [server]});
     fs::write(node.join("manifests/web.json"), pod("web", spec).to_string()).unwrap();
+    // The swap and the disk are the whole machine's.
+    let lenient = "--fail-swap-on=false --eviction-hard='memory.available<100Mi'";
     let endpoint = "--container-runtime-endpoint=unix:///run/containerd/containerd.sock";
     let own =
         format!("--cgroup-root=/keelson-{}/node-1 --pod-manifest-path={}/manifests", cluster.name, node.display());
-    on_node(cluster, &format!("{KEELSON} kubelet {endpoint} {own} --fail-swap-on=false >/var/log/alone 2>&1 &"));
+    on_node(cluster, &format!("{KEELSON} kubelet {endpoint} {own} {lenient} >/var/log/alone 2>&1 &"));
     let answer = "busybox wget -Y off -qO- http://127.0.0.1:8099/ || cat /var/log/alone";
     eventually(|| on_node(cluster, answer), |answer| answer == "alone\n");
 }

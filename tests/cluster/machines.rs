@@ -65,8 +65,10 @@ impl Machine {
         success(&mut self.shell(script))
     }
 
-    /// `init` or `join`, kept to this host's own cgroup.
+    /// `init` or `join`, kept to this host's own cgroup. The disk is the whole machine's, and may be nearly full.
     fn enrol(&self, words: &str) -> Command {
+        let words = format!("{words} --arg 'kubelet=--eviction-hard=memory.available<100Mi'");
+        let words = format!("{words} --arg kubelet=--image-gc-high-threshold=100");
         self.shell(&format!(
             r#""$keelson" {words} --cgroup-root /{} --timeout ${{KEELSON_TEST_PATIENCE:-120}}"#,
             self.cgroup
@@ -156,7 +158,7 @@ fn a_machine_on_another_network_joins_renews_its_certificates_and_is_reset() {
     let lacking = failure(&mut second.shell(r#""$keelson" doctor --runtime no-such-runc"#));
     assert_mentions(&lacking, &["FAIL  OCI runtime", "Remedy: apt-get install runc"]);
 
-    let news = success(&mut first.enrol("init --arg controllers=--cluster-signing-duration=10s"));
+    let news = success(&mut first.enrol("init --arg controllers=--cluster-signing-duration=20s"));
     assert_mentions(&failure(&mut first.enrol("init")), &["in a cluster already"]);
     let join = news.lines().find_map(|line| line.trim().strip_prefix("keelson ")).unwrap();
     let ["join", SERVER, "--token", token, "--ca-hash", hash] = join.split(' ').collect::<Vec<_>>()[..] else {
