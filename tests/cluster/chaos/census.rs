@@ -67,7 +67,7 @@ impl Census {
         eventually(|| &holdings(cluster) - &self.holdings, BTreeSet::is_empty);
         insist(cluster, &["proxy", "verify"]);
         let is_modest = |(name, now): (&String, &Usage)| {
-            let before = self.usage[name];
+            let before = self.baseline(name);
             now.descriptors <= before.descriptors + SPARE_DESCRIPTORS && now.kib <= before.kib + spare_kib(name)
         };
         let (_, now) = eventually(|| (&self.usage, usage(cluster)), |(_, now)| now.iter().all(is_modest));
@@ -79,6 +79,14 @@ impl Census {
             table += &format!("| {name} | {} to {} | {from:.1} to {to:.1} |\n", before.descriptors, now.descriptors);
         }
         table
+    }
+
+    /// A standby may have become the leader, so a component of the control plane is held to the busiest of its kind.
+    fn baseline(&self, name: &str) -> Usage {
+        let kind =
+            name.split_once(" on control-plane").map_or(name.into(), |(kind, _)| format!("{kind} on control-plane"));
+        let peers = self.usage.iter().filter(|(peer, _)| peer.starts_with(&kind));
+        peers.map(|(_, usage)| *usage).max_by_key(|usage| usage.descriptors).unwrap()
     }
 }
 
@@ -93,7 +101,8 @@ fn holdings(cluster: &Cluster) -> BTreeSet<String> {
 
 fn usage(cluster: &Cluster) -> BTreeMap<String, Usage> {
     let mut all = BTreeMap::new();
-    for host in NODES.into_iter().chain(["control-plane"]) {
+    let planes = ["control-plane", "control-plane-2", "control-plane-3"];
+    for host in NODES.into_iter().chain(planes).filter(|host| cluster.folder().join(host).exists()) {
         for line in cluster.on(host, USAGE).lines() {
             if let [component, descriptors, kib] = Vec::from_iter(line.split(' '))[..] {
                 let usage = Usage { descriptors: descriptors.parse().unwrap(), kib: kib.parse().unwrap() };
