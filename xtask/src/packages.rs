@@ -26,6 +26,7 @@ const fn package(name: &'static str, sign: Sign, purpose: &'static str) -> Packa
 
 pub(crate) const TO_RUN: &[Package] = &[
     package("protobuf-compiler", Sign::Program("protoc"), "builds the runtime client"),
+    package("libprotobuf-dev", Sign::File("/usr/include/google/protobuf/descriptor.proto"), "builds the etcd client"),
     package("containerd", Sign::Program("containerd"), "the container runtime"),
     package("runc", Sign::Program("runc"), "starts containers"),
     package("catatonit", Sign::Program("catatonit"), "becomes the sandbox image"),
