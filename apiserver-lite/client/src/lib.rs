@@ -1,13 +1,14 @@
 //! How a component talks to the API.
 //!
-//! [`connect`] turns a kubeconfig into a client. [`watch`] brings changes in and outlives any outage. A
-//! [`WorkQueue`] carries the keys of what changed to whoever acts on them, and a [`Recorder`] tells users what was
-//! done. An [`Election`] keeps all but one copy of a component waiting.
+//! [`connect`] turns a kubeconfig into a client. [`watch`] brings changes in and outlives any outage, and
+//! [`follow`] reduces them on the way. A [`WorkQueue`] carries the keys of what changed to whoever acts on them, and a
+//! [`Recorder`] tells users what was done. An [`Election`] keeps all but one copy of a component waiting.
 
 mod backoff;
 mod connect;
 mod events;
 mod failover;
+mod follow;
 mod leader;
 mod queue;
 mod renewal;
@@ -18,9 +19,10 @@ pub use backoff::Backoff;
 pub use connect::{ConnectError, connect, read_kubeconfig};
 pub use events::Recorder;
 pub use failover::FAILOVER_EXTENSION;
+pub use follow::{Name, Update, follow};
 pub use leader::{Election, LeadershipError};
 pub use queue::WorkQueue;
-pub use watch::watch;
+pub use watch::{shrink, watch};
 
 /// An error and its causes on one line. A transport error names its real cause only at the end of the chain.
 pub fn describe(error: &kube::Error) -> String {

@@ -45,6 +45,12 @@ where
     .boxed()
 }
 
+/// For an object that is kept. Decoding leaves room for at least four items in each list, which is most of a pod's size,
+/// and a copy has none to spare.
+pub fn shrink<K: Clone>(object: &mut K) {
+    *object = object.clone();
+}
+
 fn drop_managed_fields<K: Resource>(object: &mut K) {
     object.meta_mut().managed_fields = None;
 }

@@ -3,7 +3,7 @@
 //! [`Bundle`] trusts what a CA bundle vouches for, and [`KeyHolder`] trusts any certificate. With both, the peer must
 //! sign the handshake with its certificate's key.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use rustls::{
     CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, DistinguishedName, Error, RootCertStore,
@@ -20,7 +20,7 @@ use rustls::{
         danger::{ClientCertVerified, ClientCertVerifier},
     },
 };
-use x509_parser::certificate::X509Certificate;
+use x509_parser::{certificate::X509Certificate, extensions::GeneralName};
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but it is the one provider in this workspace")]
 pub fn provider() -> Arc<CryptoProvider> {
@@ -31,6 +31,18 @@ pub fn provider() -> Arc<CryptoProvider> {
 pub fn client(verifier: Arc<dyn ServerCertVerifier>) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Error> {
     let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     Ok(builder.dangerous().with_custom_certificate_verifier(verifier))
+}
+
+/// A certificate's alternative name, if it is a DNS name or an address.
+pub fn host(name: &GeneralName) -> Option<String> {
+    match *name {
+        GeneralName::DNSName(name) => Some(name.into()),
+        GeneralName::IPAddress(bytes) => {
+            let address = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+            address.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok().map(|ip| ip.to_string())
+        }
+        _ => None,
+    }
 }
 
 /// Accepts any certificate from a peer that holds its key.
