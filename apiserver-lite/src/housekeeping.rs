@@ -17,7 +17,6 @@ use crate::{
     bootstrap,
     catalog::{self, DEFINITIONS},
     json::Json,
-    process,
     rest::delete,
     server::Server,
     status::{Result, unless_raced},
@@ -88,7 +87,7 @@ async fn periodic(server: &Arc<Server>, event_ttl: Duration) -> Infallible {
             let expired = events.iter("").filter(|event| event.revision <= revision).cloned().collect();
             report("expire events", purge(&server.store, "events", expired).await);
         }
-        process::release_free_memory();
+        keelson_process::trim_heap();
         sleep(PERIOD.min(event_ttl).max(CLEANUP_PERIOD)).await;
         server.store.compact();
         server.openapi.forget().await;

@@ -16,5 +16,7 @@ pub(crate) const REVIEW_TIME: Duration = Duration::from_secs(10);
 pub(crate) const REMOTE_CALLS: usize = 400;
 /// For what a webhook or an identity provider answers, beyond four times what it was sent.
 pub(crate) const REMOTE_ANSWER_BYTES: usize = 2 * BODY_BYTES;
+/// For the last audit events, once the server is told to stop. A machine's supervisor kills it after ten seconds.
+pub(crate) const STOP_TIME: Duration = Duration::from_secs(8);
 /// For a client's TLS handshake, and for reaching a kubelet or a pod.
 pub(crate) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);

@@ -8,14 +8,18 @@ use std::{
 };
 
 use ipnet::IpNet;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{audit, authn, authz};
+use crate::{audit, authn, authz, json::Json};
 
 #[derive(clap::Args, Debug)]
 pub struct Options {
     #[command(flatten)]
     pub(crate) store: crate::store::Options,
+    /// Follow changes to the file of --encryption-provider-config
+    #[arg(long, value_name = "BOOL", action = clap::ArgAction::Set, num_args = 0..=1, default_value_t = false, default_missing_value = "true")]
+    pub(crate) encryption_provider_config_automatic_reload: bool,
     /// Address to listen on; sockets inherited through LISTEN_FDS are served too
     #[arg(long, default_value = "0.0.0.0")]
     pub(crate) bind_address: IpAddr,
@@ -79,6 +83,9 @@ pub struct Options {
     /// Key of the certificate shown to aggregated API servers
     #[arg(long, requires = "proxy_client_cert_file")]
     pub(crate) proxy_client_key_file: Option<PathBuf>,
+    /// An AdmissionConfiguration with the credentials to show to admission webhooks
+    #[arg(long)]
+    pub(crate) admission_control_config_file: Option<PathBuf>,
     #[command(flatten)]
     pub(crate) front_proxy: authn::front_proxy::Options,
     #[command(flatten)]
@@ -103,8 +110,22 @@ pub(crate) fn duration(text: &str) -> Result<Duration, jiff::Error> {
 
 /// The one object, in YAML or JSON, of a file that a flag names.
 pub(crate) fn read_document(path: &Path) -> anyhow::Result<Value> {
-    let documents = keelson_conventions::decode_documents(&std::fs::read(path)?)?;
+    decode_document(&std::fs::read(path)?)
+}
+
+pub(crate) fn decode_document(file: &[u8]) -> anyhow::Result<Value> {
+    let documents = keelson_conventions::decode_documents(file)?;
     let count = documents.len();
     let [document] = documents.try_into().map_err(|_| anyhow::anyhow!("it must hold one document, not {count}"))?;
     Ok(document)
+}
+
+/// What one of upstream's configuration files holds beside its version and kind.
+pub(crate) fn configuration<T: DeserializeOwned>(mut document: Value, kind: &str) -> anyhow::Result<T> {
+    let group = document["apiVersion"].text().split_once('/').map(|(group, _)| group);
+    let is_ours = matches!(group, Some("apiserver.config.k8s.io" | "apiserver.k8s.io"));
+    anyhow::ensure!(is_ours && document["kind"] == kind, "its kind must be {kind}, of apiserver.config.k8s.io");
+    document.unset(&["apiVersion"]);
+    document.unset(&["kind"]);
+    Ok(serde_json::from_value(document)?)
 }

@@ -4,11 +4,11 @@ use std::{net::IpAddr, sync::Arc, time::Instant};
 
 use http::{HeaderMap, Method};
 use keelson_resources::{Access, User};
-use tokio::{sync::OwnedSemaphorePermit, time::timeout};
+use tokio::time::timeout;
 
 use crate::{
     audit::Trail,
-    authn::{MASTERS, Peer, impersonation},
+    authn::{Peer, impersonation},
     authz::Decision,
     connect, discovery,
     http::{
@@ -70,7 +70,8 @@ async fn route(
         return Box::pin(non_resource(server, &user, trail, &query, request)).await;
     };
     let verb = Verb::of(request.method(), &target, query.is_on("watch"))?;
-    authorize(server, &user, trail, &target.access(verb, &FieldSelector::of(verb, &query)?)).await?;
+    let fields = FieldSelector::of(verb, &query)?;
+    authorize(server, &user, trail, &target.access(verb, &fields)).await?;
     if let Some(extension) = server.aggregator.find(&server.store, &target.group, &target.version) {
         trail.accompany(&mut request);
         return Box::pin(extension.forward(&server.store, &user, request)).await;
@@ -87,7 +88,7 @@ async fn route(
     if verb == Verb::Watch {
         return rest::watch(call, request.headers());
     }
-    call.slot = take_slot(server, &call.user, verb.is_read())?.into();
+    call.slot = server.slots.take(&call.user, &target.access(verb, &fields))?.into();
     let readable = readable(request.headers(), &call.query);
     let work = async move {
         let response = rest::serve(call, verb, request).await?;
@@ -129,15 +130,6 @@ async fn authorize(server: &Server, user: &User, trail: &Trail, access: &Access<
     decision.enforce(user, access)
 }
 
-/// Administrators are served even when every slot is taken, so that they can end an overload.
-fn take_slot(server: &Server, user: &User, read: bool) -> Result<Option<OwnedSemaphorePermit>> {
-    match Arc::clone(if read { &server.read_slots } else { &server.write_slots }).try_acquire_owned() {
-        Ok(slot) => Ok(Some(slot)),
-        Err(_) if user.is_in(MASTERS) => Ok(None),
-        Err(_) => Err(Status::too_many_requests("Too many requests, please try again later.").retry_after(1)),
-    }
-}
-
 fn readable(headers: &HeaderMap, query: &Query) -> Option<Readable> {
     match Accepted::all(headers).into_iter().find(|accepted| accepted.is_served()) {
         Some(accepted) if !accepted.is_json() => Some(Readable::Yaml),
@@ -158,11 +150,11 @@ async fn non_resource(
     if let Some(extension) = server.aggregator.describer(&server.store, request.uri().path()) {
         return extension.forward(&server.store, user, request).await;
     }
-    let (request, _) = request.into_parts();
-    if !matches!(request.method, Method::GET | Method::HEAD) {
+    if !matches!(*request.method(), Method::GET | Method::HEAD) {
         return Err(Status::method_not_allowed());
     }
-    let _slot = take_slot(server, user, true)?;
+    let _slot = server.slots.take(user, &access)?;
+    let (request, _) = request.into_parts();
     let segments: Vec<_> = request.uri.path().split('/').filter(|segment| !segment.is_empty()).collect();
     match segments.as_slice() {
         ["metrics"] => server.metrics.render(&server.store),

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc};
 
 use keelson_resources::Cluster;
 use serde_json::Value;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::Mutex;
 
 use crate::{
     Options,
@@ -12,15 +12,17 @@ use crate::{
     allocator::Allocator,
     audit::Auditor,
     authn::Authenticator,
-    authz::Authorizer,
+    authz::{self, Authorizer},
     catalog::Catalog,
     connect::Dialer,
     housekeeping,
     metrics::Metrics,
     openapi::Documents,
+    slots::Slots,
     status::{Result, Status, unless_raced},
     store::{Mutation, Object, Store},
     usage::Meter,
+    webhook::Keyring,
 };
 
 pub(crate) struct Server {
@@ -30,6 +32,7 @@ pub(crate) struct Server {
     pub(crate) catalog: Catalog,
     pub(crate) authenticator: Authenticator,
     pub(crate) authorizer: Authorizer,
+    pub(crate) keyring: Keyring,
     pub(crate) aggregator: Aggregator,
     pub(crate) auditor: Option<Arc<Auditor>>,
     pub(crate) allocator: Allocator,
@@ -37,17 +40,17 @@ pub(crate) struct Server {
     pub(crate) meter: Meter,
     pub(crate) openapi: Documents,
     pub(crate) metrics: Metrics,
-    pub(crate) read_slots: Arc<Semaphore>,
-    pub(crate) write_slots: Arc<Semaphore>,
+    pub(crate) slots: Slots,
     /// Taken to charge a quota, so that a burst of pods queues up and does not race for it.
     pub(crate) quota_turn: Mutex<()>,
 }
 
 impl Server {
     pub(crate) async fn open(options: &Options) -> anyhow::Result<Self> {
-        let slots = |limit| Arc::new(Semaphore::new(if limit == 0 { Semaphore::MAX_PERMITS } else { limit }));
         let authenticator = Authenticator::new(options)?;
         let (aggregator, auditor) = (Aggregator::new(options)?, Auditor::new(&options.audit)?);
+        let keyring = Keyring::new(options.admission_control_config_file.as_deref())?;
+        let authorizers = authz::Chain::new(&options.authorization)?;
         let dialer = Dialer::new(options)?;
         let allocator = Allocator::new(&options.service_cluster_ip_range, options.service_node_port_range.clone())?;
         let (store, stale) = Store::open(&options.store).await?;
@@ -56,7 +59,8 @@ impl Server {
             address: (options.advertise_address, options.secure_port).into(),
             catalog: Catalog::new(!options.metric_resolution.is_zero()),
             authenticator,
-            authorizer: Authorizer::new(&options.authorization, &store)?,
+            authorizer: Authorizer::new(authorizers, &store),
+            keyring,
             aggregator,
             auditor,
             allocator,
@@ -64,8 +68,7 @@ impl Server {
             meter: Meter::new(options.metric_resolution),
             openapi: Documents::default(),
             metrics: Metrics::new(),
-            read_slots: slots(options.max_requests_inflight),
-            write_slots: slots(options.max_mutating_requests_inflight),
+            slots: Slots::new(options),
             quota_turn: Mutex::new(()),
             store,
         })

@@ -61,6 +61,19 @@ impl Status {
         Self::new(StatusCode::FORBIDDEN, "Forbidden", format!("{subject} is forbidden: {why}")).about(resource, name)
     }
 
+    /// By an admission policy, which may choose the reason.
+    pub(crate) fn refused(resource: &Resource, name: &str, reason: Option<String>, why: &str) -> Self {
+        let Self(mut failure) = Self::forbidden(resource, name, why);
+        failure.reason = reason.unwrap_or_else(|| "Invalid".into());
+        failure.code = match failure.reason.as_str() {
+            "Forbidden" => StatusCode::FORBIDDEN,
+            "RequestEntityTooLarge" => StatusCode::PAYLOAD_TOO_LARGE,
+            _ => StatusCode::UNPROCESSABLE_ENTITY,
+        };
+        failure.more.set(&["details", "causes"], json!([{"message": why}]));
+        Self(failure)
+    }
+
     pub(crate) fn denied(resource: &Resource, name: &str, denied: Denied) -> Self {
         match &denied {
             Denied::Forbidden(_) => Self::forbidden(resource, name, denied),

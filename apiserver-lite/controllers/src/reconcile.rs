@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use keelson_client::{Recorder, WorkQueue};
 use kube::Client;
 use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until};
 
 use crate::Settings;
 use crate::apply::{Applied, Applier, Effect, Failure};
@@ -23,12 +24,23 @@ const WORKERS: usize = 8;
 const ECHO_TIMEOUT: Duration = Duration::from_secs(120);
 /// A write that got no answer may still have happened. This outlasts a watch's back-off, so that it shows if it did.
 const UNCERTAIN_PAUSE: Duration = Duration::from_millis(1500);
+/// A plan that takes this long is for an owner of hundreds of objects.
+const COSTLY_PLAN: Duration = Duration::from_millis(2);
+const LONGEST_REST: Duration = Duration::from_secs(2);
 
 struct Runner {
     controller: &'static Controller,
     queue: WorkQueue<Key>,
     recorder: Recorder,
     outcomes: RefCell<HashMap<Key, Outcome>>,
+}
+
+/// A pass that is over, and whose key is still held.
+struct Finished {
+    key: Key,
+    outcome: Outcome,
+    failed: bool,
+    rests_until: Option<Instant>,
 }
 
 /// Lives on one thread. No borrow of `world` is held across an `await`.
@@ -95,13 +107,15 @@ impl Reconciler {
         join_all(self.runners.iter().map(|runner| {
             let keys = stream::repeat(()).then(|()| runner.queue.next());
             let workers = if runner.controller.serial { 1 } else { WORKERS };
-            keys.for_each_concurrent(workers, |key| self.reconcile(runner, key))
+            let finished = keys.map(|key| self.reconcile(runner, key)).buffer_unordered(workers);
+            finished.for_each_concurrent(None, |finished| runner.release(finished))
         }))
         .await;
     }
 
-    async fn reconcile(&self, runner: &Runner, key: Key) {
-        let plan = self.decide(runner, &key).await;
+    async fn reconcile(&self, runner: &Runner, key: Key) -> Finished {
+        let (plan, cost) = self.decide(runner, &key).await;
+        let rests_until = rest_after(cost).map(|rest| Instant::now() + rest);
         let Applied { effects, failure } = self.applier.apply(&plan, &runner.recorder).await;
         self.await_echo(&effects).await;
 
@@ -118,16 +132,18 @@ impl Reconciler {
                 outcome.refusal = reason.clone().map(|reason| (reason, message.clone()));
             }
         }
-        runner.finish(key, outcome, failure.is_some());
+        Finished { key, outcome, failed: failure.is_some(), rests_until }
     }
 
-    async fn decide(&self, runner: &Runner, key: &Key) -> Plan {
+    /// Also returns how long the thread was busy with the last round of planning.
+    async fn decide(&self, runner: &Runner, key: &Key) -> (Plan, Duration) {
         let previous = runner.outcomes.borrow_mut().remove(key).unwrap_or_default();
         let mut answers = Answers::new();
         loop {
+            let began = Instant::now();
             let plan = self.plan(runner, key, &previous, &answers);
             if plan.questions.is_empty() {
-                return plan;
+                return (plan, began.elapsed());
             }
             answers.extend(Box::pin(questions::answer(&self.client, plan)).await);
         }
@@ -164,8 +180,18 @@ impl Reconciler {
     }
 }
 
+/// Planning anew for each change of each of a large owner's objects would cost the square of their number. So such a key
+/// gets a tenth of the thread's time, and the changes that come meanwhile share one plan.
+fn rest_after(cost: Duration) -> Option<Duration> {
+    (cost >= COSTLY_PLAN).then(|| (cost * 9).min(LONGEST_REST))
+}
+
 impl Runner {
-    fn finish(&self, key: Key, outcome: Outcome, failed: bool) {
+    /// A key that rests takes up no worker.
+    async fn release(&self, Finished { key, outcome, failed, rests_until }: Finished) {
+        if let Some(time) = rests_until {
+            sleep_until(time).await;
+        }
         self.queue.cancel(&key);
         if let Some(time) = outcome.revisit {
             let delay = time.duration_since(Timestamp::now()).try_into().unwrap_or_default();
@@ -212,6 +238,12 @@ mod tests {
         let object = decode(&merged(object, &json!({"metadata": metadata})));
         reconciler.absorb(Observation::Event(object.kind(), Event::Apply(object)));
         tokio::time::sleep(Duration::from_secs(10)).await;
+    }
+
+    #[test]
+    fn only_a_costly_plan_is_followed_by_a_rest_and_never_by_a_long_one() {
+        let rests = [1, 2, 40, 5000].map(|cost| rest_after(Duration::from_millis(cost)).map(|rest| rest.as_millis()));
+        assert_eq!(rests, [None, Some(18), Some(360), Some(2000)]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -7,8 +7,9 @@ use crate::Subresource::{
     Scale, Status, Token,
 };
 use crate::kinds::{
-    api_service, apps, autoscaler, batch, certificate, config, definition, endpoints, event, limits, namespace,
-    networking, node, pod, review, role, scheduling, service, storage, volume, webhook,
+    admission_policy, api_service, apps, autoscaler, batch, certificate, config, definition, endpoints, event,
+    flow_control, limits, namespace, networking, node, pod, review, role, scheduling, service, storage, volume,
+    webhook,
 };
 use crate::resource::View;
 use crate::rules::Rules;
@@ -53,6 +54,7 @@ fn named_groups() -> Vec<Resource> {
     const ADMISSION: &str = "admissionregistration.k8s.io/v1";
     const AUTHENTICATION: &str = "authentication.k8s.io/v1";
     const AUTHORIZATION: &str = "authorization.k8s.io/v1";
+    const FLOW_CONTROL: &str = "flowcontrol.apiserver.k8s.io/v1";
     const NETWORKING: &str = "networking.k8s.io/v1";
     const RBAC: &str = "rbac.authorization.k8s.io/v1";
     const STORAGE: &str = "storage.k8s.io/v1";
@@ -91,12 +93,16 @@ fn named_groups() -> Vec<Resource> {
         row(STORAGE, "VolumeAttachment", &storage::ATTACHMENT).global().with(&[Status]).needs_version().echoes_delete(),
         row(STORAGE, "VolumeAttributesClass", &storage::ATTRIBUTES_CLASS).short("vac").global().echoes_delete(),
         row(ADMISSION, "MutatingWebhookConfiguration", &webhook::MUTATING).category("api-extensions").global().needs_version(),
+        row(ADMISSION, "ValidatingAdmissionPolicy", &admission_policy::POLICY).category("api-extensions").global().with(&[Status]).needs_version(),
+        row(ADMISSION, "ValidatingAdmissionPolicyBinding", &admission_policy::BINDING).category("api-extensions").global().needs_version(),
         row(ADMISSION, "ValidatingWebhookConfiguration", &webhook::VALIDATING).category("api-extensions").global().needs_version(),
         row("apiextensions.k8s.io/v1", "CustomResourceDefinition", &definition::DEFINITION).short("crd").short("crds").category("api-extensions").global().with(&[Status]).needs_version(),
         row("scheduling.k8s.io/v1", "PriorityClass", &scheduling::PRIORITY_CLASS).short("pc").global(),
         row("coordination.k8s.io/v1", "Lease", &node::LEASE).put_creates().needs_version(),
         row("node.k8s.io/v1", "RuntimeClass", &node::RUNTIME_CLASS).global().put_creates().needs_version(),
         row("discovery.k8s.io/v1", "EndpointSlice", &endpoints::SLICE),
+        row(FLOW_CONTROL, "FlowSchema", &flow_control::SCHEMA).global().with(&[Status]),
+        row(FLOW_CONTROL, "PriorityLevelConfiguration", &flow_control::PRIORITY_LEVEL).global().with(&[Status]),
     ]
 }
 

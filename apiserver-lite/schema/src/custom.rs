@@ -1,15 +1,24 @@
 //! Custom resources. A definition's structural schema is compiled once into a tree of nodes, which then prunes,
 //! defaults and validates objects, and gives the shape by which their fields are owned.
 
+mod authorizer;
 mod compile;
+mod comprehensions;
 mod expression;
 mod formats;
 mod library;
+mod objections;
 mod prune;
 mod rules;
 #[cfg(test)]
 mod tests;
+mod time;
+mod typing;
+mod unordered;
+mod url;
 mod validate;
+mod variables;
+mod versions;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -17,7 +26,8 @@ use std::fmt::Display;
 use regex::Regex;
 use serde_json::Value;
 
-pub use self::expression::Expression;
+pub use self::authorizer::AccessReviews;
+pub use self::expression::{Evaluation, Expression};
 use self::rules::Rule;
 use crate::path::Path;
 use crate::shape::{Field, Identity, List, Shape, Struct, StructRef};
@@ -36,15 +46,16 @@ pub(crate) struct Definition {
 
 impl Definition {
     pub(crate) fn compile(definition: &Value, version: &str) -> Result<Self, Vec<Violation>> {
-        let versions = definition["spec"]["versions"].as_array().map_or(&[][..], Vec::as_slice);
-        let index = versions.iter().position(|other| other["name"] == version).unwrap_or(versions.len());
-        let schema = &definition["spec"]["versions"][index]["schema"];
-        let path = format!("spec.versions[{index}].schema.openAPIV3Schema");
-        let Some(source) = schema.get("openAPIV3Schema") else { return Err(vec![Violation::required(path, "")]) };
-        // Upstream reports a schema that all versions share once, under the name that it had in v1beta1.
-        let shared = versions.iter().all(|other| other["schema"] == *schema);
-        let root = compile::root(source, if shared { "spec.validation.openAPIV3Schema" } else { &path })?;
-        Ok(Self { root, source: source.to_string() })
+        let index = versions(definition).iter().position(|other| other["name"] == version);
+        let (source, path) = schema(definition, index.unwrap_or(versions(definition).len()))?;
+        Ok(Self { root: compile::root(source, &path)?, source: source.to_string() })
+    }
+
+    pub(crate) fn faults(definition: &Value) -> Vec<Violation> {
+        let mut schemas: Vec<_> = (0..versions(definition).len()).map(|index| schema(definition, index)).collect();
+        schemas.dedup();
+        let judge = |(source, path): (&Value, String)| Ok(objections::of(&compile::root(source, &path)?, &path, None));
+        schemas.into_iter().flat_map(|schema| schema.and_then(judge).unwrap_or_else(|faults| faults)).collect()
     }
 
     pub(crate) fn normalize(&self, object: &mut Value, dropped: &mut Vec<Dropped>) -> Result<(), DecodeError> {
@@ -65,6 +76,20 @@ impl Definition {
     pub(crate) fn source(&self) -> Value {
         serde_json::from_str(&self.source).unwrap_or_default()
     }
+}
+
+fn versions(definition: &Value) -> &[Value] {
+    definition["spec"]["versions"].as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The schema of a version, and the path under which its faults are reported.
+fn schema(definition: &Value, index: usize) -> Result<(&Value, String), Vec<Violation>> {
+    let schema = &definition["spec"]["versions"][index]["schema"];
+    let path = format!("spec.versions[{index}].schema.openAPIV3Schema");
+    let Some(source) = schema.get("openAPIV3Schema") else { return Err(vec![Violation::required(path, "")]) };
+    // Upstream reports a schema that all versions share once, under the name that it had in v1beta1.
+    let shared = versions(definition).iter().all(|other| other["schema"] == *schema);
+    Ok((source, if shared { "spec.validation.openAPIV3Schema".into() } else { path }))
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -26,7 +26,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 use self::custom::Definition;
-pub use self::custom::Expression;
+pub use self::custom::{AccessReviews, Evaluation, Expression};
 pub use self::error::{DecodeError, Dropped, PatchError, Violation};
 pub use self::json::decode_json;
 pub use self::jsonpath::JsonPath;
@@ -56,7 +56,12 @@ impl Schema {
         Some(Self(Arc::new(Kind { api_version: api_version.into(), name: kind.into(), shape, custom: None })))
     }
 
-    /// Compiles one version of a CustomResourceDefinition. The violations are why the definition is refused.
+    /// Why a CustomResourceDefinition is refused. A stored one is held to less, so that it goes on working.
+    pub fn faults(definition: &Value) -> Vec<Violation> {
+        Definition::faults(definition)
+    }
+
+    /// Compiles one version of a CustomResourceDefinition.
     pub fn custom(definition: &Value, version: &str) -> Result<Self, Vec<Violation>> {
         let text = |pointer| definition.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
         let (api_version, name) = (format!("{}/{version}", text("/spec/group")), text("/spec/names/kind").into());

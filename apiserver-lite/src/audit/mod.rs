@@ -1,16 +1,21 @@
 //! The audit log: who asked for what, and what came of it.
 //!
-//! Each request carries a [`Trail`], which is empty unless a log is configured. Once its user is known the [`policy`]
-//! says how much of it to record; the [`event`] fills up as the request goes on, and each stage is a line in the [`log`].
+//! Each request carries a [`Trail`], which is empty unless auditing is on. Once its user is known the [`policy`]
+//! says how much of it to record; the [`event`] fills up as the request goes on, and each stage is a line in the [`log`],
+//! or an item for the [`webhook`].
 
 mod event;
 mod log;
 mod policy;
 mod rotation;
+mod sink;
+mod webhook;
 
-use std::{net::IpAddr, path::PathBuf, sync::Arc};
+use std::{convert::Infallible, future, net::IpAddr, path::PathBuf, sync::Arc};
 
 use anyhow::Context;
+use bytes::Bytes;
+use futures::future::join_all;
 use http::{HeaderValue, StatusCode, header};
 use http_body_util::BodyExt;
 use keelson_resources::User;
@@ -18,8 +23,9 @@ use parking_lot::Mutex;
 
 use self::{
     event::Event,
-    log::{Log, Mode},
     policy::{Policy, Stage},
+    sink::{Mode, Sink},
+    webhook::Webhook,
 };
 use crate::{
     connect::Relayed,
@@ -28,7 +34,9 @@ use crate::{
         body::Payload,
         response::{self, JSON, Response},
     },
+    limits,
     options::read_document,
+    server::Server,
     status::{Result, Status},
 };
 
@@ -59,11 +67,17 @@ pub(crate) struct Options {
     /// Form of the events
     #[arg(long = "audit-log-format", default_value = "json", value_parser = ["json"], value_name = "FORMAT")]
     _format: String,
+    /// Version of the events
+    #[arg(long = "audit-log-version", default_value = "audit.k8s.io/v1", value_parser = ["audit.k8s.io/v1"], value_name = "VERSION")]
+    _log_version: String,
+    #[command(flatten)]
+    webhook: webhook::Options,
 }
 
 pub(crate) struct Auditor {
     policy: Policy,
-    log: Log,
+    sinks: Vec<Sink>,
+    webhook: Option<Webhook>,
 }
 
 impl Auditor {
@@ -72,13 +86,31 @@ impl Auditor {
             let policy = read_document(path).and_then(Policy::parse);
             policy.with_context(|| format!("cannot use the audit policy {}", path.display()))
         };
-        match (options.audit_policy_file.as_ref().map(load).transpose()?, &options.audit_log_path) {
-            (Some(policy), Some(path)) => return Ok(Some(Arc::new(Self { policy, log: Log::open(path, options)? }))),
-            (None, None) => {}
-            _ => tracing::warn!("nothing is audited without both --audit-policy-file and --audit-log-path"),
+        let policy = options.audit_policy_file.as_ref().map(load).transpose()?;
+        let (sink, webhook) = Webhook::new(&options.webhook)?.unzip();
+        if policy.is_some() != (options.audit_log_path.is_some() || webhook.is_some()) {
+            tracing::warn!("auditing needs --audit-policy-file, and --audit-log-path or --audit-webhook-config-file");
+            return Ok(None);
         }
-        Ok(None)
+        let Some(policy) = policy else { return Ok(None) };
+        let log = options.audit_log_path.as_deref().map(|path| log::open(path, options)).transpose()?;
+        Ok(Some(Arc::new(Self { policy, sinks: log.into_iter().chain(sink).collect(), webhook })))
     }
+}
+
+/// Feeds the webhook, if there is one.
+pub(crate) async fn run(server: &Server) -> Infallible {
+    match server.auditor.as_ref().and_then(|auditor| auditor.webhook.as_ref()) {
+        Some(webhook) => webhook.run(&server.store).await,
+        None => future::pending().await,
+    }
+}
+
+/// Waits for the events that are queued, for a limited time. [`run`] must go on meanwhile.
+pub(crate) async fn flush(server: &Server) {
+    let Some(auditor) = &server.auditor else { return };
+    auditor.webhook.iter().for_each(Webhook::hurry);
+    join_all(auditor.sinks.iter().map(|sink| sink.flush(limits::STOP_TIME))).await;
 }
 
 #[derive(Clone, Default)]
@@ -110,10 +142,8 @@ impl Trail {
     pub(crate) async fn begin(&self, user: Option<&User>) -> Result<()> {
         let Some(record) = &self.0 else { return Ok(()) };
         record.event.lock().attribute(user, &record.auditor.policy);
-        if record.write(Stage::RequestReceived).await || record.auditor.log.mode != Mode::BlockingStrict {
-            return Ok(());
-        }
-        Err(Status::internal("failed to store audit event"))
+        let failed = record.write(Stage::RequestReceived).await;
+        failed.map_or(Ok(()), |sink| Err(Status::internal(format!("failed to store audit event in the {sink}"))))
     }
 
     pub(crate) fn impersonates(&self, user: &User) {
@@ -122,6 +152,11 @@ impl Trail {
 
     pub(crate) fn annotate(&self, key: &str, value: &str) {
         self.note(|event| event.annotate(key, value));
+    }
+
+    /// They are worked out only if the server audits.
+    pub(crate) fn annotate_with(&self, annotations: impl FnOnce() -> Vec<(String, String)>) {
+        self.note(|event| annotations().iter().for_each(|(key, value)| event.annotate(key, value)));
     }
 
     pub(crate) fn received(&self, payload: &Payload) {
@@ -169,13 +204,15 @@ impl Trail {
 }
 
 impl Record {
-    /// False if the line was lost.
-    async fn write(&self, stage: Stage) -> bool {
-        let line = self.event.lock().line(stage);
-        match line {
-            Some(line) => self.auditor.log.write(line).await,
-            None => true,
+    /// Gives the name of a strict sink that lost the line.
+    async fn write(&self, stage: Stage) -> Option<&'static str> {
+        let (line, mut failed) = (Bytes::from(self.event.lock().line(stage)?), None);
+        for sink in &self.auditor.sinks {
+            if !sink.write(line.clone()).await {
+                failed = Some(sink.name);
+            }
         }
+        failed
     }
 }
 
@@ -186,7 +223,8 @@ impl Drop for Record {
         if event.is_open
             && let Some(line) = event.line(Stage::ResponseComplete)
         {
-            self.auditor.log.offer(line);
+            let line = Bytes::from(line);
+            self.auditor.sinks.iter().for_each(|sink| sink.offer(line.clone()));
         }
     }
 }

@@ -95,7 +95,7 @@ pub(crate) struct Authenticator {
     takes_bootstrap_tokens: bool,
     pub(crate) issuer: Issuer,
     front_proxy: Option<FrontProxy>,
-    providers: Vec<oidc::Provider>,
+    pub(crate) providers: oidc::Providers,
     webhook: Option<TokenWebhook>,
     /// The ConfigMap that tells aggregated servers whom to trust.
     pub(crate) published: Value,
@@ -109,12 +109,13 @@ impl Authenticator {
         };
         let tokens = options.token_auth_file.as_deref().map(read_tokens).transpose()?.unwrap_or_default();
         let key = &options.service_account_signing_key_file;
-        let issuer = Issuer::new(options.service_account_issuer.clone(), tls::private_key(key)?.secret_der())
-            .with_context(|| format!("cannot sign tokens with {}", key.display()))?;
+        let issuer =
+            Issuer::new(options.service_account_issuer.clone(), tls::Pem::read(key)?.private_key()?.secret_der())
+                .with_context(|| format!("cannot sign tokens with {}", key.display()))?;
         Ok(Self {
             clients: options.client_ca_file.as_deref().map(tls::client_verifier).transpose()?,
             front_proxy: FrontProxy::new(&options.front_proxy)?,
-            providers: oidc::providers(&options.oidc)?,
+            providers: oidc::Providers::new(&options.oidc)?,
             webhook: TokenWebhook::new(&options.token_webhook)?,
             published: front_proxy::published(options)?,
             tokens,
@@ -192,7 +193,7 @@ impl Authenticator {
         audiences: &[String],
     ) -> Result<(User, Vec<String>), TokenError> {
         let own = &self.issuer.url;
-        let outcome = match oidc::issuer_of(&self.providers, token).filter(|_| audiences.contains(own)) {
+        let outcome = match self.providers.issuer_of(token).filter(|_| audiences.contains(own)) {
             Some(provider) => provider.verify(store, token).await.map(|user| (user, vec![own.clone()])),
             None => Err(TokenError::Invalid),
         };

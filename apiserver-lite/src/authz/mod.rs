@@ -1,58 +1,28 @@
 //! May they: the authorizers are asked in turn until one has an opinion. The node authorizer and RBAC read the store as
 //! it is now; a [`webhook`]'s answers are remembered for a while.
 
+mod chain;
 mod webhook;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::ensure;
 use http::StatusCode;
 use keelson_resources::{Access, User, node_access, rbac::Policy};
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
 use serde_json::Value;
 
-use self::webhook::Webhook;
+use self::chain::Mode;
+pub(crate) use self::chain::{Chain, Options};
 use crate::{
     authn::MASTERS,
-    options::duration,
-    rest::selection,
+    options::decode_document,
     status::{self, Result, Status},
-    store::{Compacted, Cursor, Object, Store},
+    store::{Compacted, Cursor, Object, PODS, Store},
 };
 
 pub(crate) const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
 const RBAC_RESOURCES: [&str; 4] = ["clusterroles", "clusterrolebindings", "roles", "rolebindings"];
-
-#[derive(clap::Args, Debug)]
-#[group(id = "authorization")]
-pub(crate) struct Options {
-    /// Authorizers, in the order in which they are asked
-    #[arg(long, value_delimiter = ',', default_value = "Node,RBAC")]
-    authorization_mode: Vec<Mode>,
-    /// Kubeconfig of the webhook that the mode Webhook asks
-    #[arg(long)]
-    authorization_webhook_config_file: Option<PathBuf>,
-    /// Version of the SubjectAccessReviews that it is sent
-    #[arg(long, default_value = "v1beta1", value_parser = ["v1", "v1beta1"])]
-    authorization_webhook_version: String,
-    /// How long it is remembered that the webhook allowed a request
-    #[arg(long, default_value = "5m", value_parser = duration)]
-    authorization_webhook_cache_authorized_ttl: Duration,
-    /// How long it is remembered that it did not
-    #[arg(long, default_value = "30s", value_parser = duration)]
-    authorization_webhook_cache_unauthorized_ttl: Duration,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-#[value(rename_all = "verbatim")]
-enum Mode {
-    AlwaysAllow,
-    AlwaysDeny,
-    Node,
-    #[value(name = "RBAC")]
-    Rbac,
-    Webhook,
-}
 
 /// With its reason, which may be empty.
 #[derive(Clone)]
@@ -83,9 +53,8 @@ impl Decision {
 }
 
 pub(crate) struct Authorizer {
-    modes: Vec<Mode>,
+    chain: RwLock<Arc<Chain>>,
     index: Mutex<Index>,
-    webhook: Option<Webhook>,
 }
 
 /// The policy, and how far into each RBAC collection it reaches.
@@ -124,12 +93,16 @@ impl Index {
 }
 
 impl Authorizer {
-    pub(crate) fn new(options: &Options, store: &Store) -> anyhow::Result<Self> {
-        let modes = options.authorization_mode.clone();
-        let webhook = modes.contains(&Mode::Webhook).then(|| Webhook::new(options)).transpose()?;
-        let is_unused = webhook.is_none() && options.authorization_webhook_config_file.is_some();
-        ensure!(!is_unused, "--authorization-webhook-config-file needs Webhook in --authorization-mode");
-        Ok(Self { modes, index: Mutex::new(Index::load(store)), webhook })
+    pub(crate) fn new(chain: Chain, store: &Store) -> Self {
+        Self { chain: Arc::new(chain).into(), index: Mutex::new(Index::load(store)) }
+    }
+
+    pub(crate) fn reload(&self, file: &[u8]) -> anyhow::Result<()> {
+        let chain = Chain::parse(decode_document(file)?)?;
+        let is_alike = chain.builtin_modes() == self.chain.read().builtin_modes();
+        ensure!(is_alike, "only webhooks can be added or removed without a restart");
+        *self.chain.write() = Arc::new(chain);
+        Ok(())
     }
 
     /// Brought up to date by whoever asks, so a grant or a revocation holds from the moment it is acknowledged.
@@ -145,16 +118,17 @@ impl Authorizer {
         if user.is_in(MASTERS) {
             return Decision::Allow(String::new());
         }
-        let mut undecided = Decision::NoOpinion(String::new());
-        for mode in &self.modes {
+        let (chain, mut undecided) = (Arc::clone(&self.chain.read()), Decision::NoOpinion(String::new()));
+        for (mode, webhook) in &chain.0 {
             if let Some(reason) = self.grant(*mode, store, user, access) {
                 return Decision::Allow(reason);
             }
-            if let (Mode::Webhook, Some(webhook)) = (mode, &self.webhook) {
-                match Box::pin(webhook.decide(store, user, access)).await {
-                    decided @ (Decision::Allow(_) | Decision::Deny(_)) => return decided,
-                    other => undecided = other,
-                }
+            let Some(webhook) = webhook else { continue };
+            match Box::pin(webhook.decide(store, user, access)).await {
+                decided @ (Decision::Allow(_) | Decision::Deny(_)) => return decided,
+                failed @ Decision::Failed(_) if webhook.fails_closed => return failed,
+                other if matches!(undecided, Decision::Failed(_)) || other.reason().is_empty() => {}
+                other => undecided = other,
             }
         }
         undecided
@@ -176,7 +150,7 @@ impl Authorizer {
 
     /// Whether RBAC's rules are all that a user who is not a node may do.
     pub(crate) fn is_all_rbac(&self) -> bool {
-        self.modes.iter().filter(|mode| !matches!(mode, Mode::Node | Mode::AlwaysDeny)).eq([&Mode::Rbac])
+        self.chain.read().modes().filter(|mode| !matches!(mode, Mode::Node | Mode::AlwaysDeny)).eq([Mode::Rbac])
     }
 }
 
@@ -184,15 +158,15 @@ fn node_may(store: &Store, user: &User, access: &Access) -> bool {
     if user.node_name().is_none() {
         return false;
     }
-    let pods = store.snapshot("pods");
+    let pods = store.snapshot(PODS);
     let parse = |pod: &Arc<Object>| Arc::new(pod.value());
     // One pod that uses the object is proof enough, and one that mentions its name nearly always does. Trying that
     // first keeps a pod's start from parsing all the other pods of its node.
     let likely = |node: &str| -> Vec<Arc<Value>> {
-        let mut candidates = pods.iter(access.namespace).filter(|pod| selection::node_of(pod) == node);
+        let mut candidates = pods.on_node(node, None).filter(|pod| pod.key.namespace() == access.namespace);
         candidates.find(|pod| pod.mentions(access.name)).map(parse).into_iter().collect()
     };
-    let all = |node: &str| pods.iter("").filter(|pod| selection::node_of(pod) == node).map(parse).collect();
+    let all = |node: &str| pods.on_node(node, None).map(parse).collect();
     node_access::authorize(user, access, store, &likely) || node_access::authorize(user, access, store, &all)
 }
 

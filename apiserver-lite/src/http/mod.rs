@@ -23,6 +23,7 @@ use hyper_util::{
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::{
     net::{TcpListener, TcpStream},
+    task::JoinSet,
     time::{sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
@@ -57,6 +58,7 @@ fn bind(address: SocketAddr) -> io::Result<net::TcpListener> {
     Ok(socket.into())
 }
 
+/// The connections are closed when this is dropped.
 pub(crate) async fn serve(
     server: &Arc<Server>,
     listeners: Vec<net::TcpListener>,
@@ -70,11 +72,16 @@ pub(crate) async fn serve(
 async fn accept(server: &Arc<Server>, listener: net::TcpListener, acceptor: &TlsAcceptor) -> io::Result<()> {
     listener.set_nonblocking(true)?;
     let listener = TcpListener::from_std(listener)?;
+    let mut connections = JoinSet::new();
     loop {
-        match listener.accept().await {
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            Some(_) = connections.join_next() => continue,
+        };
+        match accepted {
             Ok((stream, client)) => {
                 let (server, acceptor) = (Arc::clone(server), acceptor.clone());
-                tokio::spawn(async move {
+                connections.spawn(async move {
                     if let Err(error) = converse(server, acceptor, stream).await {
                         tracing::debug!(%client, %error, "connection failed");
                     }

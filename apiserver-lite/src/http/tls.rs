@@ -12,24 +12,36 @@ use rustls::{
     sign::{CertifiedKey, SingleCertAndKey},
 };
 
-fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
-    Ok(keelson_conventions::read_text(path).with_context(|| format!("cannot read {}", path.display()))?.into())
+/// Certificates or a key, from a file or from a field of one.
+pub(crate) struct Pem {
+    /// What messages call it.
+    pub(crate) origin: String,
+    pub(crate) text: Vec<u8>,
 }
 
-fn certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read(path)?).collect();
-    let found = found.with_context(|| format!("{} is not valid PEM", path.display()))?;
-    ensure!(!found.is_empty(), "{} holds no certificate", path.display());
-    Ok(found)
-}
+impl Pem {
+    pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
+        let origin = path.display().to_string();
+        let text = keelson_conventions::read_text(path).with_context(|| format!("cannot read {origin}"))?;
+        Ok(Self { origin, text: text.into() })
+    }
 
-pub(crate) fn private_key(path: &Path) -> anyhow::Result<PrivateKeyDer<'static>> {
-    PrivateKeyDer::from_pem_slice(&read(path)?).with_context(|| format!("{} holds no private key", path.display()))
+    fn certificates(&self) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+        let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&self.text).collect();
+        let found = found.ok().with_context(|| format!("{} is not valid PEM", self.origin))?;
+        ensure!(!found.is_empty(), "{} holds no certificate", self.origin);
+        Ok(found)
+    }
+
+    /// The parser's own error is left out, as it may quote the key.
+    pub(crate) fn private_key(&self) -> anyhow::Result<PrivateKeyDer<'static>> {
+        PrivateKeyDer::from_pem_slice(&self.text).ok().with_context(|| format!("{} holds no private key", self.origin))
+    }
 }
 
 fn roots(path: &Path) -> anyhow::Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
-    for certificate in certificates(path)? {
+    for certificate in Pem::read(path)?.certificates()? {
         roots.add(certificate).with_context(|| format!("{} holds an unusable certificate", path.display()))?;
     }
     Ok(roots)
@@ -41,13 +53,13 @@ pub(crate) fn public_pem(path: &Path) -> anyhow::Result<String> {
         let lines: String = certificate.chunks(48).map(|bytes| BASE64_STANDARD.encode(bytes) + "\n").collect();
         format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
     };
-    Ok(certificates(path)?.iter().map(block).collect())
+    Ok(Pem::read(path)?.certificates()?.iter().map(block).collect())
 }
 
-/// A certificate to show to other servers.
-pub(crate) fn identity(certificate: &Path, key: &Path) -> anyhow::Result<Arc<SingleCertAndKey>> {
-    let pair = CertifiedKey::from_der(certificates(certificate)?, private_key(key)?, &provider())
-        .with_context(|| format!("cannot use {} with the key {}", certificate.display(), key.display()))?;
+/// A certificate to show to clients or to other servers.
+pub(crate) fn identity(certificate: &Pem, key: &Pem) -> anyhow::Result<Arc<SingleCertAndKey>> {
+    let pair = CertifiedKey::from_der(certificate.certificates()?, key.private_key()?, &provider())
+        .with_context(|| format!("cannot use {} with the key {}", certificate.origin, key.origin))?;
     Ok(Arc::new(pair.into()))
 }
 
@@ -67,9 +79,7 @@ pub(crate) fn server(certificate: &Path, key: &Path, authorities: &[&Path]) -> a
     } else {
         builder.with_client_cert_verifier(KeyHolder::new(hints))
     };
-    let mut config = builder
-        .with_single_cert(certificates(certificate)?, private_key(key)?)
-        .with_context(|| format!("cannot serve {} with the key {}", certificate.display(), key.display()))?;
+    let mut config = builder.with_cert_resolver(identity(&Pem::read(certificate)?, &Pem::read(key)?)?);
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(config)
 }
@@ -82,7 +92,9 @@ pub(crate) fn client(authority: Option<&Path>, files: Option<(&Path, &Path)>) ->
         None => builder.dangerous().with_custom_certificate_verifier(KeyHolder::new(Vec::new())),
     };
     Ok(match files {
-        Some((certificate, key)) => builder.with_client_cert_resolver(identity(certificate, key)?),
+        Some((certificate, key)) => {
+            builder.with_client_cert_resolver(identity(&Pem::read(certificate)?, &Pem::read(key)?)?)
+        }
         None => builder.with_no_client_auth(),
     })
 }

@@ -4,16 +4,11 @@
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use http::{HeaderValue, Uri};
+use http::Uri;
 use keelson_tls::KeyHolder;
-use rustls::{
-    ClientConfig,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-};
 use serde_json::Value;
 
-use super::{Address, Remote, trust};
+use super::{Address, Credentials, Remote, credentials::pem, trust};
 use crate::{json::Json, options::read_document};
 
 impl Remote {
@@ -25,30 +20,19 @@ impl Remote {
 
 fn build(config: &Value, folder: &Path) -> anyhow::Result<Remote> {
     let context = entry(config, "context", &config["current-context"])?;
-    let (cluster, user) = (entry(config, "cluster", &context["cluster"])?, entry(config, "user", &context["user"])?);
-    let unsupported = [
-        (cluster, "proxy-url"),
-        (cluster, "tls-server-name"),
-        (user, "exec"),
-        (user, "auth-provider"),
-        (user, "password"),
-    ];
-    if let Some((_, field)) = unsupported.iter().find(|(holder, field)| !holder[field].is_null()) {
+    let cluster = entry(config, "cluster", &context["cluster"])?;
+    if let Some(field) = ["proxy-url", "tls-server-name"].into_iter().find(|field| !cluster[field].is_null()) {
         bail!("{field} is not supported");
     }
+    let credentials = Credentials::new(entry(config, "user", &context["user"])?, folder)?;
     let url: Uri = cluster["server"].text().parse().context("the cluster has no valid server")?;
     ensure!(matches!(url.scheme_str(), Some("http" | "https")), "the server must begin with https:// or http://");
-    let tls = match url.scheme_str() {
-        Some("https") => tls(cluster, user, folder)?,
-        _ => keelson_tls::client(KeyHolder::new(Vec::new()))?.with_no_client_auth(),
+    let builder = if url.scheme_str() == Some("http") || cluster["insecure-skip-tls-verify"] == true {
+        keelson_tls::client(KeyHolder::new(Vec::new()))?
+    } else {
+        keelson_tls::client(trust(&pem(cluster, "certificate-authority", folder)?)?)?
     };
-    let token = match user["tokenFile"].as_str() {
-        Some(file) => read(&folder.join(file))?,
-        None => user["token"].text().to_owned(),
-    };
-    let bearer = Some(token.trim()).filter(|token| !token.is_empty()).map(|token| format!("Bearer {token}"));
-    let authorization = bearer.map(HeaderValue::try_from).transpose().context("the token is not one line of text")?;
-    Ok(Remote { authorization, ..Remote::new(Address::Url(url), Ok(tls)) })
+    Ok(credentials.shown_to(Address::Url(url), Ok(builder)))
 }
 
 /// The cluster, user or context of a name. Without a name it is the first, or null.
@@ -59,31 +43,6 @@ fn entry<'a>(config: &'a Value, sort: &str, name: &Value) -> anyhow::Result<&'a 
     }
     let found = list.items().iter().find(|entry| entry["name"] == *name);
     Ok(&found.with_context(|| format!("it has no {sort} named {name}"))?[sort])
-}
-
-fn tls(cluster: &Value, user: &Value, folder: &Path) -> anyhow::Result<ClientConfig> {
-    let pem = |holder: &Value, field: &str| match (holder[format!("{field}-data")].as_str(), holder[field].as_str()) {
-        (Some(data), _) => {
-            BASE64_STANDARD.decode(data.trim()).ok().with_context(|| format!("{field}-data is not base64"))
-        }
-        (None, Some(file)) => read(&folder.join(file)).map(String::into_bytes),
-        (None, None) => Ok(Vec::new()),
-    };
-    let builder = match cluster["insecure-skip-tls-verify"].as_bool() {
-        Some(true) => keelson_tls::client(KeyHolder::new(Vec::new()))?,
-        _ => keelson_tls::client(trust(&pem(cluster, "certificate-authority")?)?)?,
-    };
-    let (chain, key) = (pem(user, "client-certificate")?, pem(user, "client-key")?);
-    if chain.is_empty() && key.is_empty() {
-        return Ok(builder.with_no_client_auth());
-    }
-    let chain = CertificateDer::pem_slice_iter(&chain).filter_map(Result::ok).collect();
-    let key = PrivateKeyDer::from_pem_slice(&key).ok().context("client-key holds no private key")?;
-    builder.with_client_auth_cert(chain, key).context("cannot use client-certificate with client-key")
-}
-
-fn read(path: &Path) -> anyhow::Result<String> {
-    keelson_conventions::read_text(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Calls to the servers that extend this one: webhooks, aggregated APIs and identity providers.
 
 mod cache;
+mod credentials;
 mod kubeconfig;
 
 use std::{
@@ -10,6 +11,7 @@ use std::{
 
 use anyhow::{Context, anyhow, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Uri, header};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -30,7 +32,7 @@ use tokio::{
     time::timeout,
 };
 
-pub(crate) use self::cache::Cache;
+pub(crate) use self::{cache::Cache, credentials::Credentials};
 use crate::{
     connect,
     http::response::{self, Body, JSON},
@@ -71,6 +73,13 @@ impl Address {
         match self {
             Self::Url(url) => url.host().unwrap_or_default().trim_matches(['[', ']']).to_owned(),
             Self::Service { namespace, name, .. } => format!("{name}.{namespace}.svc"),
+        }
+    }
+
+    fn port(&self) -> u16 {
+        match self {
+            Self::Url(url) => url.port_u16().unwrap_or(443),
+            Self::Service { port, .. } => *port,
         }
     }
 
@@ -130,14 +139,14 @@ impl Remote {
         Self { address, client, authorization: None, places: Semaphore::new(limits::REMOTE_CALLS) }
     }
 
-    /// From a `WebhookClientConfig`.
-    pub(crate) fn webhook(config: &Value) -> Self {
+    /// From a `WebhookClientConfig`. `credentials` gives those for a host and a port.
+    pub(crate) fn webhook(config: &Value, credentials: impl FnOnce(&str, u16) -> Credentials) -> Self {
         let address = match config["url"].as_str() {
             Some(url) => Address::Url(url.parse().unwrap_or_default()),
             None => Address::service(&config["service"]),
         };
-        let tls = || anyhow::Ok(keelson_tls::client(trust_bundle(&config["caBundle"])?)?.with_no_client_auth());
-        Self::new(address, tls())
+        let tls = || anyhow::Ok(keelson_tls::client(trust_bundle(&config["caBundle"])?)?);
+        credentials(&address.host(), address.port()).shown_to(address, tls())
     }
 
     /// A place among the requests that wait for this server. They have a limit of their own, so that a server that
@@ -168,12 +177,15 @@ impl Remote {
     /// Posts a review, and tells the server how long it has to answer.
     pub(crate) async fn post(&self, store: &Store, review: &Value, time: Duration) -> anyhow::Result<Value> {
         let separator = if self.address.path().contains('?') { '&' } else { '?' };
-        let path = format!("{}{separator}timeout={}s", self.address.path(), time.as_secs());
+        let path = format!("{}{separator}timeout={}s", self.address.path(), time.as_secs().max(1));
         let body = json::encode(review);
         let limit = limits::REMOTE_ANSWER_BYTES + 4 * body.len();
-        let mut request = http::Request::post(path).body(response::whole(body))?;
-        request.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(JSON));
-        self.exchange(store, request, limit, time).await
+        self.exchange(store, posting(&path, body.into())?, limit, time, parse).await
+    }
+
+    /// Posts JSON to a server that need not answer with any.
+    pub(crate) async fn tell(&self, store: &Store, body: Bytes, time: Duration) -> anyhow::Result<()> {
+        self.exchange(store, posting(self.address.path(), body)?, limits::REMOTE_ANSWER_BYTES, time, |_| Ok(())).await
     }
 
     /// Like [`post`](Self::post), for a caller that has no place yet.
@@ -191,26 +203,38 @@ impl Remote {
     ) -> anyhow::Result<Value> {
         let mut request = http::Request::get(path).body(response::whole(""))?;
         *request.headers_mut() = headers;
-        self.exchange(store, request, limits::REMOTE_ANSWER_BYTES, time).await
+        self.exchange(store, request, limits::REMOTE_ANSWER_BYTES, time, parse).await
     }
 
-    async fn exchange(
+    async fn exchange<T>(
         &self,
         store: &Store,
         mut request: http::Request<Body>,
         limit: usize,
         time: Duration,
-    ) -> anyhow::Result<Value> {
+        decode: fn(&[u8]) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
         let method = if request.method() == Method::POST { "Post" } else { "Get" };
         let step = format!("{method} \"{}://{}{}\"", self.address.scheme(), self.address.authority(), request.uri());
         request.headers_mut().entry(header::ACCEPT).or_insert(HeaderValue::from_static(JSON));
         request.headers_mut().insert(header::USER_AGENT, HeaderValue::from_static("kube-apiserver"));
         let answer = timeout(time, Box::pin(async { read(self.send(store, request).await?, limit).await })).await;
-        answer.unwrap_or_else(|_| Err(anyhow!("context deadline exceeded"))).context(step)
+        answer
+            .unwrap_or_else(|_| Err(anyhow!("context deadline exceeded")))
+            .and_then(|bytes| decode(&bytes))
+            .context(step)
     }
 }
 
-async fn read(response: http::Response<Incoming>, limit: usize) -> anyhow::Result<Value> {
+fn posting(path: &str, json: Bytes) -> http::Result<http::Request<Body>> {
+    http::Request::post(path).header(header::CONTENT_TYPE, JSON).body(response::whole(json))
+}
+
+fn parse(answer: &[u8]) -> anyhow::Result<Value> {
+    serde_json::from_slice(answer).context("the answer is not JSON")
+}
+
+async fn read(response: http::Response<Incoming>, limit: usize) -> anyhow::Result<Vec<u8>> {
     let (code, mut body, mut bytes) = (response.status(), response.into_body(), Vec::new());
     // Simple servers end a body by closing the socket, which TLS reports as an error. JSON shows whether it is whole.
     while let Some(Ok(frame)) = body.frame().await {
@@ -219,5 +243,5 @@ async fn read(response: http::Response<Incoming>, limit: usize) -> anyhow::Resul
     }
     let quoted = || String::from_utf8_lossy(&bytes).trim().chars().take(QUOTED_CHARACTERS).collect::<String>();
     ensure!(code.is_success(), "the server answered {code}: {:?}", quoted());
-    serde_json::from_slice(&bytes).context("the answer is not JSON")
+    Ok(bytes)
 }

@@ -3,7 +3,7 @@
 use keelson_resources::Subresource;
 use serde_json::{Value, json};
 
-use super::{Call, webhooks::Operation};
+use super::{Call, extensions::Operation};
 use crate::{http::query::Query, json::Json, status::Result};
 
 const SWITCHES: [&str; 4] = ["stdin", "stdout", "stderr", "tty"];
@@ -16,7 +16,7 @@ impl Call {
         };
         let asked = options(subresource.kind(self.resource()).2, &self.query, path);
         let mut admitted = asked.clone();
-        self.consult_webhooks(Operation::Connect, &mut admitted).await?;
+        self.consult_extensions(Operation::Connect, &mut admitted).await?;
         if admitted != asked {
             self.query = query(&admitted);
             admitted["path"].text().trim_start_matches('/').clone_into(path);

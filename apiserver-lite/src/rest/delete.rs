@@ -10,10 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    Call, is_dry_run,
+    Call, extensions, is_dry_run,
     selection::Selection,
     view::{Page, View},
-    webhooks,
 };
 use crate::{
     http::{
@@ -172,7 +171,7 @@ impl Call {
             self.admit(&request, None)?;
             // An eviction has been shown to the webhooks as such.
             if self.subresource.is_none() {
-                self.consult_webhooks(webhooks::Operation::Delete(&old, options), &mut Value::Null).await?;
+                self.consult_extensions(extensions::Operation::Delete(&old, options), &mut Value::Null).await?;
             }
             let (written, gone) = match plan(self.resource(), &old, options, now) {
                 Plan::Mark(new) if new == old => (Some(current), false),
@@ -205,7 +204,7 @@ impl Call {
             let (server, kind, user) = (Arc::clone(&self.server), Arc::clone(&self.kind), Arc::clone(&self.user));
             let call = Self::on_behalf(server, kind, user, object.key.namespace(), object.key.name());
             let (slot, trail) = (self.slot.clone(), self.trail.clone());
-            let call = Self { dry_run: self.dry_run, meets_webhooks: self.meets_webhooks, slot, trail, ..call };
+            let call = Self { dry_run: self.dry_run, meets_extensions: self.meets_extensions, slot, trail, ..call };
             match call.delete(object.key.name(), options, |_, _| ()).await {
                 Err(status) if status.code() != StatusCode::NOT_FOUND => Err(status),
                 _ => Ok(object),

@@ -3,15 +3,18 @@
 //! A [`Call`] is an authorized request, resolved to a row of the catalog. Reads go from the store through a
 //! [`selection`] and a [`view`]. Writes are decoded ([`decode`]), combined with the live object ([`patch`],
 //! [`scale`]), and then admitted, validated and stored ([`write`], [`delete`]). On the way they are shown
-//! to the admission [`webhooks`], and a custom resource may have to [`convert`] between its versions.
+//! to the admission [`extensions`], which are [`webhooks`] and [`policies`], and a custom resource may have to
+//! [`convert`] between its versions.
 
 mod connection;
 mod convert;
 mod decode;
 pub(crate) mod delete;
+mod extensions;
 mod list;
 mod patch;
 mod pod;
+mod policies;
 mod quota;
 mod review;
 mod scale;
@@ -67,7 +70,7 @@ pub(crate) struct Call {
     strictness: Strictness,
     warnings: Mutex<Vec<String>>,
     /// False for the server's own writes, as it must be able to start while a webhook is down.
-    meets_webhooks: bool,
+    meets_extensions: bool,
     pub(crate) slot: Slot,
     pub(crate) trail: Trail,
 }
@@ -110,7 +113,7 @@ impl Call {
             return Err(Status::no_such_path());
         }
         let call = Self::on_behalf(server, kind, user, &target.namespace, &target.name);
-        let mut call = Self { subresource, meets_webhooks: true, ..call };
+        let mut call = Self { subresource, meets_extensions: true, ..call };
         // A proxied request's query belongs to whoever is behind the proxy.
         if subresource != Some(Subresource::Proxy) {
             call.manager = manager(&query, headers)?;
@@ -141,7 +144,7 @@ impl Call {
             dry_run: false,
             strictness: Strictness::Ignore,
             warnings: Mutex::default(),
-            meets_webhooks: false,
+            meets_extensions: false,
             slot: Slot::default(),
             trail: Trail::default(),
         }
@@ -204,8 +207,11 @@ impl Call {
 
     /// Validating admission.
     fn admit(&self, request: &admission::Request, object: Option<&Value>) -> Result<()> {
-        let warnings = admission::validate(request, object, &self.server.store).map_err(self.denied(request.name))?;
-        self.warn(warnings);
+        let store = &self.server.store;
+        if let Some(object) = object {
+            self.trail.annotate_with(|| admission::audit_annotations(request, object, store));
+        }
+        self.warn(admission::validate(request, object, store).map_err(self.denied(request.name))?);
         Ok(())
     }
 

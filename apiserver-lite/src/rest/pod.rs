@@ -8,7 +8,7 @@ use keelson_resources::{admission::Operation, pod};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Call, decode::Shape, delete, webhooks};
+use super::{Call, decode::Shape, delete, extensions};
 use crate::{
     http::{
         body::Payload,
@@ -30,7 +30,7 @@ fn created() -> Response {
 
 pub(super) async fn bind(call: &Call, payload: &Payload) -> Result<Response> {
     let mut binding = call.decode(&Shape::builtin("v1", "Binding")?, payload)?;
-    call.consult_webhooks(webhooks::Operation::Create, &mut binding).await?;
+    call.consult_extensions(extensions::Operation::Create, &mut binding).await?;
     let (name, bindings) = (binding.name(), keelson_resources::find("", "bindings").ok_or_else(Status::no_such_path)?);
     let errors = bindings.validate_create(&binding);
     if !errors.is_empty() {
@@ -54,7 +54,7 @@ pub(super) async fn evict(call: &Call, payload: &Payload) -> Result<Response> {
         eviction.set(&["apiVersion"], "policy/v1");
     }
     let mut eviction = call.normalize(&Shape::builtin("policy/v1", "Eviction")?, eviction, &duplicates)?;
-    call.consult_webhooks(webhooks::Operation::Create, &mut eviction).await?;
+    call.consult_extensions(extensions::Operation::Create, &mut eviction).await?;
     let mut options = delete::Options::from_value(eviction["deleteOptions"].clone())?;
     let pod = call.current()?.value();
     call.check_preconditions(&options.preconditions, &pod)?;

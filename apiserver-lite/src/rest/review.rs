@@ -5,7 +5,7 @@ use keelson_resources::{Access, User};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Call, selection::FieldSelector, webhooks::Operation};
+use super::{Call, extensions::Operation, selection::FieldSelector};
 use crate::{
     authn::user_info,
     authz::Decision,
@@ -19,7 +19,7 @@ use crate::{
 
 pub(super) async fn answer(call: &Call, payload: &Payload) -> Result<Response> {
     let mut review = call.decode_object(payload)?;
-    call.consult_webhooks(Operation::Create, &mut review).await?;
+    call.consult_extensions(Operation::Create, &mut review).await?;
     let errors = call.resource().validate_create(&review);
     if !errors.is_empty() {
         return Err(Status::invalid_fields(call.resource(), "", errors));
@@ -61,7 +61,7 @@ fn rules(call: &Call, namespace: &str) -> Value {
     rules
 }
 
-fn subject(spec: &Value) -> User {
+pub(super) fn subject(spec: &Value) -> User {
     let extra = Deserialize::deserialize(&spec["extra"]).unwrap_or_default();
     User {
         name: spec["user"].text().to_owned(),
@@ -71,7 +71,7 @@ fn subject(spec: &Value) -> User {
     }
 }
 
-async fn access(call: &Call, user: &User, spec: &Value) -> Value {
+pub(super) async fn access(call: &Call, user: &User, spec: &Value) -> Value {
     let (resource, other) = (&spec["resourceAttributes"], &spec["nonResourceAttributes"]);
     let fields: FieldSelector = resource["fieldSelector"]["rawSelector"].text().parse().unwrap_or_default();
     let access = if other.is_object() {

@@ -12,11 +12,12 @@ use crate::{
     http::{query::Query, target::Verb},
     json::Json,
     status::{Result, Status},
-    store::{Key, Object, Selectable, Snapshot},
+    store::{Key, Object, PODS, Selectable, Snapshot, Topic},
 };
 
 const NAME: &str = "metadata.name";
 const NAMESPACE: &str = "metadata.namespace";
+const NODE: &str = "spec.nodeName";
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct FieldSelector(Vec<Term>);
@@ -102,6 +103,13 @@ impl Selection {
         Ok(Self { kind: Arc::clone(&call.kind), namespace: call.namespace.clone(), labels, fields, converted_fields })
     }
 
+    /// For the server's own reads.
+    pub(super) fn new(kind: Arc<Kind>, namespace: &str, name: Option<&str>, labels: Selector) -> Self {
+        let named = name.map(|name| Term { field: NAME.into(), equal: true, value: name.into() });
+        let fields = FieldSelector(Vec::from_iter(named));
+        Self { kind, namespace: namespace.into(), labels, fields, converted_fields: Vec::new() }
+    }
+
     pub(super) fn takes_all(&self) -> bool {
         self.labels.is_empty() && self.fields.0.is_empty() && self.converted_fields.is_empty()
     }
@@ -123,11 +131,23 @@ impl Selection {
         after: Option<Key>,
     ) -> impl Iterator<Item = &'a Arc<Object>> {
         let placed = after.is_none() && self.kind.resource.namespaced != self.namespace.is_empty();
-        // Kubelets and `kubectl wait` ask for one object by name, which takes no scan.
-        let named =
-            self.fields.exactly(NAME).filter(|_| placed).map(|name| snapshot.get(&Key::new(&self.namespace, name)));
-        let scan = named.is_none().then(|| snapshot.after(&self.namespace, after));
-        named.flatten().into_iter().chain(scan.into_iter().flatten()).filter(|object| self.matches(object))
+        // Kubelets and `kubectl wait` ask for one object by name, or for one node's pods, which takes no scan.
+        let candidates: Box<dyn Iterator<Item = _> + Send> = match (self.fields.exactly(NAME), self.node()) {
+            (Some(name), _) if placed => Box::new(snapshot.get(&Key::new(&self.namespace, name)).into_iter()),
+            (_, Some(node)) => Box::new(snapshot.on_node(node, after)),
+            _ => Box::new(snapshot.after(&self.namespace, after)),
+        };
+        candidates.filter(|object| self.matches(object))
+    }
+
+    /// A part of the collection outside which nothing matches.
+    pub(super) fn topic(&self) -> Option<Topic> {
+        let named = self.fields.exactly(NAME).map(|name| Topic::Name(name.into()));
+        named.or_else(|| self.node().map(|node| Topic::Node(node.into())))
+    }
+
+    fn node(&self) -> Option<&str> {
+        self.fields.exactly(NODE).filter(|_| self.kind.collection() == PODS)
     }
 
     pub(super) fn matches(&self, object: &Object) -> bool {
@@ -142,6 +162,7 @@ impl Selection {
         match field {
             NAME => object.key.name() == value,
             NAMESPACE => object.key.namespace() == value,
+            NODE if self.kind.collection() == PODS => **object.node() == *value,
             _ if !resource.custom && matches!(resource.storage, Storage::Own) => {
                 selectable(object, Some(resource)).fields.get(field) == Some(value)
             }
@@ -173,11 +194,6 @@ fn selectable<'a>(object: &'a Object, owner: Option<&Resource>) -> &'a Selectabl
             fields: fields.collect(),
         }
     })
-}
-
-/// The node that a stored pod is bound to.
-pub(crate) fn node_of(pod: &Object) -> &str {
-    selectable(pod, keelson_resources::find("", "pods")).fields.get("spec.nodeName").unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use keelson_resources::{FieldError, admission::Operation};
 use serde_json::{Value, json};
 
-use super::{Call, decode::Shape, webhooks};
+use super::{Call, decode::Shape, extensions};
 use crate::{
     authn::service_account::{Binding, Reference},
     http::{
@@ -26,7 +26,7 @@ pub(super) async fn request(call: &Call, payload: &Payload) -> Result<Response> 
     let mut request = call.decode(&Shape::builtin("authentication.k8s.io/v1", "TokenRequest")?, payload)?;
     let (issuer, account) = (&call.server.authenticator.issuer, call.current()?.value());
     call.check_precondition("UID", request.uid(), account.uid())?;
-    call.consult_webhooks(webhooks::Operation::Create, &mut request).await?;
+    call.consult_extensions(extensions::Operation::Create, &mut request).await?;
     let seconds = lifetime(call, &request)?;
     call.admit(&call.admission(Operation::Create, &call.name, None), Some(&request))?;
 

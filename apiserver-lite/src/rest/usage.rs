@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::{
     Call,
-    selection::{Selection, node_of},
+    selection::Selection,
     view::{Page, View},
 };
 use crate::{
@@ -24,6 +24,7 @@ use crate::{
 };
 
 const KUBELETS_AT_ONCE: usize = 256;
+const FAILURES_NAMED: usize = 5;
 
 /// A list leaves out what a silent kubelet runs, and says so in a warning.
 pub(super) async fn serve(call: &Call, view: View) -> Result<Response> {
@@ -43,7 +44,10 @@ pub(super) async fn serve(call: &Call, view: View) -> Result<Response> {
         Some(Arc::new(Object::unsaved(subject.key.clone(), &metrics)))
     });
     if call.name.is_empty() {
-        call.warnings.lock().extend(failures.map(Status::to_string));
+        call.warn(failures.by_ref().take(FAILURES_NAMED).map(Status::to_string));
+        if let others @ 1.. = failures.count() {
+            call.warn([format!("no metrics from {others} more nodes")]);
+        }
         let revision = call.server.store.revision();
         return Ok(view.respond_list(Page { objects: objects.collect(), revision, next: None, remaining: None }));
     }
@@ -64,7 +68,7 @@ fn subjects(call: &Call) -> Result<Vec<Arc<Object>>> {
 }
 
 fn node(subject: &Object) -> &str {
-    if subject.key.namespace().is_empty() { subject.key.name() } else { node_of(subject) }
+    if subject.key.namespace().is_empty() { subject.key.name() } else { subject.node() }
 }
 
 fn metrics(call: &Call, subject: &Value, reading: &Reading) -> Option<Value> {

@@ -62,12 +62,14 @@ pub(crate) fn watch(call: Call, headers: &HeaderMap) -> Result<Response> {
     let snapshot = store.snapshot(collection);
     let sends_initial = streaming_list.unwrap_or(asked.is_none());
     let (client, mut chunks) = mpsc::channel(2);
+    let selection = Selection::of(&call)?;
+    let start = asked.filter(|_| !sends_initial).unwrap_or(snapshot.revision);
     let watch = Watch {
         server: Arc::clone(&call.server),
         kind: Arc::clone(&call.kind),
-        selection: Selection::of(&call)?,
         view: View::negotiate(&call, headers)?,
-        cursor: store.follow(collection, asked.filter(|_| !sends_initial).unwrap_or(snapshot.revision)),
+        cursor: store.follow_topic(collection, selection.topic(), start),
+        selection,
         bookmarks: query.is_on("allowWatchBookmarks"),
         columns_sent: false,
         unsent: Vec::new(),

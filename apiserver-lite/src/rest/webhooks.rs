@@ -3,46 +3,21 @@
 use std::{mem, sync::Arc};
 
 use futures::future::try_join_all;
-use keelson_resources::{Resource, Subresource};
-use keelson_schema::PatchKind;
+use keelson_resources::Subresource;
+use keelson_schema::{Evaluation, PatchKind};
 use serde_json::{Value, json};
 
-use super::{Call, decode::Shape, delete};
+use super::{
+    Call,
+    decode::Shape,
+    extensions::{Operation, Shown},
+};
 use crate::{
-    authn::user_info,
     catalog::Kind,
     json::Json,
     status::{Result, Status},
-    webhook::{self, Action, Hook, Phase},
+    webhook::{self, Hook, Phase},
 };
-
-#[derive(Clone, Copy)]
-pub(super) enum Operation<'a> {
-    Create,
-    /// With the stored object.
-    Update(&'a Value),
-    Delete(&'a Value, &'a delete::Options),
-    Connect,
-}
-
-impl<'a> Operation<'a> {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Create => "CREATE",
-            Self::Update(_) => "UPDATE",
-            Self::Delete(..) => "DELETE",
-            Self::Connect => "CONNECT",
-        }
-    }
-
-    fn old(self) -> &'a Value {
-        static NOTHING: Value = Value::Null;
-        match self {
-            Self::Update(old) | Self::Delete(old, _) => old,
-            Self::Create | Self::Connect => &NOTHING,
-        }
-    }
-}
 
 /// A webhook whose rules match, and the row in whose version it expects the object.
 struct Invocation {
@@ -54,12 +29,6 @@ struct Invocation {
 pub(super) type Builtin<'a> = &'a (dyn Fn(&mut Value) -> Result<()> + Sync);
 
 impl Call {
-    /// Both phases, for a call in which nothing else happens between them. `object` is null for a deletion.
-    pub(super) async fn consult_webhooks(&self, operation: Operation<'_>, object: &mut Value) -> Result<()> {
-        self.mutate_by_webhooks(operation, object, &|_| Ok(())).await?;
-        self.validate_by_webhooks(operation, object).await
-    }
-
     pub(super) async fn mutate_by_webhooks(
         &self,
         operation: Operation<'_>,
@@ -84,26 +53,12 @@ impl Call {
 
     fn invocations(&self, phase: Phase, operation: Operation) -> Vec<Invocation> {
         // A webhook that could refuse changes to webhooks could never be removed.
-        if !self.meets_webhooks || self.resource().group == webhook::GROUP {
+        if !self.meets_extensions || self.resource().group == webhook::GROUP {
             return Vec::new();
         }
-        let (store, subresource) = (&self.server.store, self.subresource.map_or("", Subresource::name));
-        let mut equivalents = None;
-        let invocation = |hook: Arc<Hook>| {
-            let wants = |kind: &&Arc<Kind>| {
-                hook.wants(Action { operation: operation.name(), resource: &kind.resource, subresource })
-            };
-            let kind = match Some(&self.kind).filter(wants) {
-                Some(exact) => exact,
-                None if hook.takes_equivalents => equivalents
-                    .get_or_insert_with(|| self.server.catalog.equivalents(store, &self.kind))
-                    .iter()
-                    .find(wants)?,
-                None => return None,
-            };
-            Some(Invocation { kind: Arc::clone(kind), hook })
-        };
-        webhook::hooks(store, phase).into_iter().filter_map(invocation).collect()
+        let mut row_for = self.rows_for_matchers(operation, &self.name);
+        let invocation = |hook: Arc<Hook>| Some(Invocation { kind: row_for(&hook.matcher)?, hook });
+        webhook::hooks(&self.server.store, &self.server.keyring, phase).into_iter().filter_map(invocation).collect()
     }
 
     /// Calls each webhook, and once more those that asked for it and have not seen the latest change.
@@ -156,28 +111,20 @@ impl Call {
         operation: Operation<'_>,
         object: &Value,
     ) -> Result<Option<Value>> {
-        let name = if self.name.is_empty() { object.name() } else { &self.name };
-        if !hook.selects_namespace(|| self.namespace_labels(operation, object)) {
+        if !self.is_selected(&hook.matcher, operation, object) {
             return Ok(None);
         }
-        let is_scale = self.subresource == Some(Subresource::Scale);
-        let scales = is_scale.then(|| [object, operation.old()].map(|parent| self.resource().scale(parent)));
-        let [new, old] = scales.as_ref().map_or([object, operation.old()], <[_; 2]>::each_ref);
-        if !hook.selects_object([new, old]) {
-            return Ok(None);
-        }
-        // A Scale is the same in every version of its parent.
-        let row = if is_scale { &self.kind } else { kind };
-        let new = self.translate(new.clone(), &self.kind, row).await?;
-        let old = self.translate(old.clone(), &self.kind, row).await?;
-        let mut request = self.admission_request(&kind.resource, operation, name);
-        match hook.conditions_hold(&request, [&new, &old]) {
+        let shown = self.shown(kind, operation, object).await?;
+        let conditions = |reviews: &_| Evaluation::new(&shown.inputs(), reviews).all_hold(&hook.conditions);
+        match self.with_authorizer(conditions, Result::is_ok).await {
             Ok(true) => {}
             Err(why) if !hook.fails_open => {
-                return Err(Status::forbidden(self.resource(), name, format!("webhook {:?}: {why}", hook.name)));
+                let why = format!("webhook {:?}: {why}", hook.name);
+                return Err(Status::forbidden(self.resource(), self.name_of(object), why));
             }
             Ok(false) | Err(_) => return Ok(None),
         }
+        let Shown { row, mut request, new, old } = shown;
         request.set(&["object"], new.clone());
         request.set(&["oldObject"], old);
         let patch = self.ask(hook, request).await?;
@@ -186,11 +133,11 @@ impl Call {
         }
         let unusable =
             |why| Status::internal(format!("admission webhook {:?} sent an unusable patch: {why}", hook.name));
-        let patched = self.apply_patch(row, operation, new, patch).map_err(unusable)?;
-        if is_scale {
+        let patched = self.apply_patch(&row, operation, new, patch).map_err(unusable)?;
+        if self.subresource == Some(Subresource::Scale) {
             return super::scale::scaled(self, object.clone(), &patched).map(Some);
         }
-        self.translate(patched, row, &self.kind).await.map(Some)
+        self.translate(patched, &row, &self.kind).await.map(Some)
     }
 
     /// The webhook's patch, which is empty if it failed and may be ignored.
@@ -236,53 +183,6 @@ impl Call {
             row.resource.default(&mut patched);
         }
         Ok(patched)
-    }
-
-    /// The labels that a namespace selector sees. A namespace is inside itself.
-    fn namespace_labels(&self, operation: Operation, object: &Value) -> Option<Value> {
-        let labels = |namespace: &Value| namespace["metadata"]["labels"].clone();
-        if self.kind.collection() == "namespaces" {
-            return Some(labels(if object.is_null() || self.subresource.is_some() { operation.old() } else { object }));
-        }
-        self.server.store.get("namespaces", "", &self.namespace).map(|namespace| labels(&namespace.value()))
-    }
-
-    /// An `AdmissionRequest`, as yet without its objects. `expected` is the row that the webhook asked for.
-    fn admission_request(&self, expected: &Resource, operation: Operation, name: &str) -> Value {
-        let kind = |row: &Resource| {
-            let own = (row.group.as_str(), row.version.as_str(), row.kind.as_str());
-            let (group, version, kind) = self.subresource.map_or(own, |subresource| subresource.kind(row));
-            json!({"group": group, "version": version, "kind": kind})
-        };
-        let resource = |row: &Resource| json!({"group": row.group, "version": row.version, "resource": row.plural});
-        let dry_run = matches!(operation, Operation::Delete(_, options) if options.is_dry_run(self)) || self.dry_run;
-        let mut request = json!({
-            "kind": kind(expected), "requestKind": kind(self.resource()),
-            "resource": resource(expected), "requestResource": resource(self.resource()),
-            "operation": operation.name(), "userInfo": user_info(&self.user),
-            "dryRun": dry_run, "options": self.options(operation, dry_run),
-        });
-        let part = self.subresource.map_or("", Subresource::name);
-        let namespace = if self.kind.collection() == "namespaces" { name } else { &self.namespace };
-        let texts = [("name", name), ("namespace", namespace), ("subResource", part), ("requestSubResource", part)];
-        texts.into_iter().filter(|(_, text)| !text.is_empty()).for_each(|(field, text)| request.set(&[field], text));
-        request
-    }
-
-    fn options(&self, operation: Operation, dry_run: bool) -> Value {
-        let query = |name| self.query.get(name);
-        let written = || json!({"fieldManager": query("fieldManager"), "fieldValidation": query("fieldValidation")});
-        let (kind, mut options) = match operation {
-            Operation::Create => ("CreateOptions", written()),
-            Operation::Update(_) => ("UpdateOptions", written()),
-            Operation::Delete(_, options) => ("DeleteOptions", json!(options)),
-            Operation::Connect => return Value::Null,
-        };
-        options.set(&["apiVersion"], "meta.k8s.io/v1");
-        options.set(&["kind"], kind);
-        options.set(&["dryRun"], dry_run.then(|| vec!["All"]));
-        options.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
-        options
     }
 }
 

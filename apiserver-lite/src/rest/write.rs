@@ -11,13 +11,14 @@ use keelson_resources::{
 use keelson_schema::{Schema, Violation, Writer};
 use serde_json::Value;
 
-use super::{Call, webhooks};
+use super::{Call, extensions};
 use crate::{
     allocator::Reservation,
     authz::{Decision, RBAC_GROUP},
     catalog::{self, DEFINITIONS},
     json::{self, Json},
     limits,
+    policy::{BINDINGS, POLICIES},
     status::{Result, Status, unless_raced, violation},
     store::{Key, Mutation, Object},
 };
@@ -250,10 +251,11 @@ impl Call {
         if request.subresource.is_none() {
             self.warn(resource.warnings(object));
         }
-        self.validate_by_webhooks(operation(request.old), object).await
+        self.validate_by_extensions(operation(request.old), object).await
     }
 
-    /// Granting a role, and approving or signing a certificate, take more than the permission to write the object.
+    /// Granting a role, giving a policy parameters, and approving or signing a certificate, take more than the
+    /// permission to write the object.
     async fn check_authority(&self, request: &admission::Request<'_>, object: &Value) -> Result<(), Denied> {
         let (resource, authorizer, store) = (self.resource(), &self.server.authorizer, &self.server.store);
         if resource.group == RBAC_GROUP {
@@ -262,6 +264,9 @@ impl Call {
             let is_waived = verdict.is_err() && self.may(&rbac::escalation_waiver(object)).await;
             return if is_waived { Ok(()) } else { verdict };
         }
+        if [POLICIES, BINDINGS].contains(&self.kind.collection()) {
+            return self.check_parameter_access(object, request.old).await;
+        }
         let old =
             request.old.filter(|_| resource.qualified_name() == SIGNING_REQUESTS && request.subresource.is_some());
         let Some(signing) = old.and_then(|old| rbac::Signing::of(object, old)) else { return Ok(()) };
@@ -269,7 +274,7 @@ impl Call {
         if self.may(&exact).await || self.may(&whole_domain).await { Ok(()) } else { Err(signing.refusal()) }
     }
 
-    async fn may(&self, access: &Access<'_>) -> bool {
+    pub(super) async fn may(&self, access: &Access<'_>) -> bool {
         matches!(self.server.authorizer.decide(&self.server.store, &self.user, access).await, Decision::Allow(_))
     }
 
@@ -280,10 +285,9 @@ impl Call {
         };
         let mut violations: Vec<_> = errors.into_iter().map(violation).collect();
         violations.extend(self.kind.schema()?.validate(object, request.old));
-        if self.kind.collection() == DEFINITIONS && violations.is_empty() {
-            let versions = object["spec"]["versions"].items().iter();
-            violations
-                .extend(versions.filter_map(|version| Schema::custom(object, version["name"].text()).err()).flatten());
+        let has_new_schemas = || request.old.is_none_or(|old| old["spec"]["versions"] != object["spec"]["versions"]);
+        if self.kind.collection() == DEFINITIONS && violations.is_empty() && has_new_schemas() {
+            violations = Schema::faults(object);
         }
         Ok(violations)
     }
@@ -316,8 +320,8 @@ impl Call {
     }
 }
 
-fn operation(old: Option<&Value>) -> webhooks::Operation<'_> {
-    old.map_or(webhooks::Operation::Create, webhooks::Operation::Update)
+fn operation(old: Option<&Value>) -> extensions::Operation<'_> {
+    old.map_or(extensions::Operation::Create, extensions::Operation::Update)
 }
 
 /// The prefix and five characters that cannot spell a word, within the 63 that every kind of name allows.

@@ -1,108 +1,17 @@
-//! Every object in memory, with the recent changes that watches replay and that earlier snapshots are rebuilt from.
+//! Every object in memory: for each collection, its present and its recent history.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    mem,
-    ops::Bound,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, mem, sync::Arc, time::Instant};
 
-use imbl::OrdMap;
 use tokio::sync::watch;
 
-use super::{Contents, Key, Object, Revision};
-
-/// How long a change stays available to watches and to `continue` tokens.
-const HISTORY_AGE: Duration = Duration::from_secs(5 * 60);
-/// How many bytes of superseded objects one collection's history may keep alive.
-const HISTORY_BYTES: usize = 16 << 20;
-/// How many changes one collection's history may hold.
-const HISTORY_LENGTH: usize = 100_000;
-
-/// One committed write.
-#[derive(Clone, Debug)]
-pub(crate) struct Change {
-    /// The object as written; for a deletion, its last state at the deletion's revision.
-    pub(crate) object: Arc<Object>,
-    pub(crate) previous: Option<Arc<Object>>,
-    pub(crate) deleted: bool,
-}
-
-impl Change {
-    /// The bytes that only the history keeps alive.
-    fn weight(&self) -> usize {
-        let superseded = self.previous.as_ref().map_or(0, |previous| previous.json.len());
-        superseded + if self.deleted { self.object.json.len() } else { 0 }
-    }
-}
-
-/// The history no longer reaches back to the revision asked for.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Compacted {
-    pub(crate) oldest: Revision,
-}
-
-/// One collection at one revision. Taking it costs nothing, and later writes do not change it.
-#[derive(Clone, Default)]
-pub(crate) struct Snapshot {
-    pub(crate) revision: Revision,
-    objects: OrdMap<Key, Arc<Object>>,
-}
-
-impl Snapshot {
-    pub(crate) fn get(&self, key: &Key) -> Option<&Arc<Object>> {
-        self.objects.get(key)
-    }
-
-    /// The objects of one namespace, or of all when it is empty, in key order.
-    pub(crate) fn iter<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = &'a Arc<Object>> {
-        self.after(namespace, None)
-    }
-
-    /// Like [`Snapshot::iter`], beginning after a key.
-    pub(crate) fn after<'a>(&'a self, namespace: &'a str, key: Option<Key>) -> impl Iterator<Item = &'a Arc<Object>> {
-        let first = if namespace.is_empty() { Key::from_encoded("") } else { Key::new(namespace, "") };
-        let start = match key {
-            Some(key) if key >= first => Bound::Excluded(key),
-            _ => Bound::Included(first),
-        };
-        self.objects
-            .range::<_, Key>((start, Bound::Unbounded))
-            .take_while(move |(key, _)| namespace.is_empty() || key.namespace() == namespace)
-            .map(|(_, object)| object)
-    }
-}
+use super::{
+    Change, Compacted, Contents, Key, Object, Revision, Snapshot, Topic,
+    history::{Followers, History},
+};
 
 struct Collection {
-    objects: OrdMap<Key, Arc<Object>>,
-    history: VecDeque<(Instant, Change)>,
-    history_bytes: usize,
-    /// Every change after this revision is in `history`.
-    complete_after: Revision,
-    changed: watch::Sender<()>,
-}
-
-impl Collection {
-    fn since(&self, revision: Revision) -> Result<impl DoubleEndedIterator<Item = &Change>, Compacted> {
-        if revision < self.complete_after {
-            return Err(Compacted { oldest: self.complete_after });
-        }
-        let start = self.history.partition_point(|(_, change)| change.object.revision <= revision);
-        Ok(self.history.range(start..).map(|(_, change)| change))
-    }
-
-    fn compact(&mut self, now: Instant) {
-        while let Some((at, oldest)) = self.history.front() {
-            let too_much = self.history_bytes > HISTORY_BYTES || self.history.len() > HISTORY_LENGTH;
-            if !too_much && now.saturating_duration_since(*at) < HISTORY_AGE {
-                break;
-            }
-            self.history_bytes -= oldest.weight();
-            self.complete_after = oldest.object.revision;
-            self.history.pop_front();
-        }
-    }
+    present: Snapshot,
+    history: History,
 }
 
 pub(super) struct Cache {
@@ -116,33 +25,30 @@ impl Cache {
     pub(super) fn new(revision: Revision, objects: impl IntoIterator<Item = (Arc<str>, Arc<Object>)>) -> Self {
         let mut cache = Self { revision, loaded: revision, collections: HashMap::new() };
         for (collection, object) in objects {
-            cache.collection(collection).objects.insert(object.key.clone(), object);
+            cache.collection(collection).present.insert(object);
         }
         cache
     }
 
     /// Takes on another cache's contents, and wakes every watcher to learn that the history has a gap.
     pub(super) fn replace(&mut self, fresh: Self) {
-        for (name, former) in mem::replace(self, fresh).collections {
-            former.changed.send_replace(());
-            self.collection(name).changed = former.changed;
+        for (name, Collection { mut history, .. }) in mem::replace(self, fresh).collections {
+            history.restart(self.revision);
+            self.collection(name).history = history;
         }
     }
 
     pub(super) fn contents(&self) -> Contents {
         let objects = self.collections.iter().flat_map(|(name, collection)| {
-            collection.objects.values().map(|object| (Arc::clone(name), Arc::clone(object)))
+            collection.present.iter("").map(|object| (Arc::clone(name), Arc::clone(object)))
         });
         Contents { revision: self.revision, objects: objects.collect() }
     }
 
     fn collection(&mut self, name: Arc<str>) -> &mut Collection {
-        self.collections.entry(name).or_insert_with(|| Collection {
-            objects: OrdMap::new(),
-            history: VecDeque::new(),
-            history_bytes: 0,
-            complete_after: self.loaded,
-            changed: watch::Sender::new(()),
+        self.collections.entry(name).or_insert_with_key(|name| Collection {
+            present: Snapshot::empty(name),
+            history: History::new(name, self.loaded),
         })
     }
 
@@ -151,124 +57,190 @@ impl Cache {
     }
 
     pub(super) fn get(&self, collection: &str, key: &Key) -> Option<Arc<Object>> {
-        self.collections.get(collection)?.objects.get(key).cloned()
+        self.collections.get(collection)?.present.get(key).cloned()
     }
 
     pub(super) fn snapshot(&self, collection: &str) -> Snapshot {
-        let objects = self.collections.get(collection).map(|found| found.objects.clone()).unwrap_or_default();
-        Snapshot { revision: self.revision, objects }
+        let mut snapshot = self.collections.get(collection).map(|found| found.present.clone()).unwrap_or_default();
+        snapshot.revision = self.revision;
+        snapshot
     }
 
     /// The past is the present with the later changes undone, so no snapshot is kept for a client that may never
     /// ask for its next page.
     pub(super) fn snapshot_at(&self, collection: &str, revision: Revision) -> Result<Snapshot, Compacted> {
-        let mut objects = self.snapshot(collection).objects;
-        for change in self.changes(collection, revision, usize::MAX)?.into_iter().rev() {
+        let mut snapshot = self.snapshot(collection);
+        for change in self.changes(collection, None, revision, usize::MAX)?.into_iter().rev() {
             match change.previous {
-                Some(previous) => objects.insert(previous.key.clone(), previous),
-                None => objects.remove(&change.object.key),
-            };
+                Some(previous) => snapshot.insert(previous),
+                None => snapshot.remove(&change.object.key),
+            }
         }
-        Ok(Snapshot { revision, objects })
+        snapshot.revision = revision;
+        Ok(snapshot)
     }
 
-    pub(super) fn changes(&self, collection: &str, after: Revision, limit: usize) -> Result<Vec<Change>, Compacted> {
+    pub(super) fn changes(
+        &self,
+        collection: &str,
+        topic: Option<&Topic>,
+        after: Revision,
+        limit: usize,
+    ) -> Result<Vec<Change>, Compacted> {
         match self.collections.get(collection) {
-            Some(collection) => Ok(collection.since(after)?.take(limit).cloned().collect()),
+            Some(collection) => Ok(collection.history.since(topic, after)?.take(limit).cloned().collect()),
             None if after < self.loaded => Err(Compacted { oldest: self.loaded }),
             None => Ok(Vec::new()),
         }
     }
 
-    pub(super) fn subscribe(&mut self, collection: &str) -> watch::Receiver<()> {
-        self.collection(collection.into()).changed.subscribe()
+    pub(super) fn subscribe(
+        &mut self,
+        collection: &str,
+        topic: Option<&Topic>,
+        after: Revision,
+    ) -> watch::Receiver<()> {
+        self.collection(collection.into()).history.subscribe(topic, after)
     }
 
-    /// Returns the signal that wakes the collection's watchers, to be sent once the cache is unlocked.
-    pub(super) fn apply(&mut self, collection: Arc<str>, change: Change, now: Instant) -> watch::Sender<()> {
-        self.revision = change.object.revision;
-        let collection = self.collection(collection);
-        if change.deleted {
-            collection.objects.remove(&change.object.key);
-        } else {
-            collection.objects.insert(change.object.key.clone(), Arc::clone(&change.object));
+    #[must_use]
+    pub(super) fn apply(&mut self, changes: impl IntoIterator<Item = (Arc<str>, Change)>, now: Instant) -> Followers {
+        let mut followers = Followers::default();
+        for (collection, change) in changes {
+            self.revision = change.object.revision;
+            let Collection { present, history } = self.collection(collection);
+            if change.deleted {
+                present.remove(&change.object.key);
+            } else {
+                present.insert(Arc::clone(&change.object));
+            }
+            history.record(change, now, &mut followers);
         }
-        collection.history_bytes += change.weight();
-        collection.history.push_back((now, change));
-        collection.compact(now);
-        collection.changed.clone()
+        followers
     }
 
     pub(super) fn compact(&mut self, now: Instant) {
-        for collection in self.collections.values_mut() {
-            collection.compact(now);
-            collection.history.shrink_to(collection.history.len() * 2);
-        }
+        self.collections.values_mut().for_each(|collection| collection.history.compact(now));
     }
 
     pub(super) fn counts(&self) -> Vec<(Arc<str>, usize)> {
-        self.collections.iter().map(|(name, collection)| (Arc::clone(name), collection.objects.len())).collect()
+        self.collections.iter().map(|(name, collection)| (Arc::clone(name), collection.present.len())).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use serde_json::json;
 
-    fn write(cache: &mut Cache, key: &str, size: usize, deleted: bool, now: Instant) {
+    use super::*;
+    use crate::store::{PODS, history};
+
+    const NODES: [&str; 3] = ["", "a", "ab"];
+
+    /// Without a node, the pod is deleted.
+    fn write(cache: &mut Cache, key: &str, node: Option<&str>, size: usize, now: Instant) {
         let key = Key::from_encoded(key);
-        let previous = cache.get("c", &key);
-        let object = Arc::new(Object::new(key, cache.revision + 1, vec![0; size].into()));
-        cache.apply("c".into(), Change { object, previous, deleted }, now);
+        let previous = cache.get(PODS, &key);
+        let last = node.or(previous.as_ref().map(|previous| &**previous.node()));
+        let json = json!({"spec": {"nodeName": last}}).to_string() + &" ".repeat(size);
+        let object = Arc::new(Object::new(key, cache.revision + 1, json.into()));
+        cache.apply([(PODS.into(), Change { object, previous, deleted: node.is_none() })], now).wake();
     }
 
-    fn contents(snapshot: &Snapshot, namespace: &str) -> Vec<String> {
-        snapshot.iter(namespace).map(|object| format!("{object:?}")).collect()
+    fn write_any(cache: &mut Cache, random: &mut fastrand::Rng, now: Instant) {
+        let key = format!("ns{}/{}", random.u8(..2), random.u8(..4));
+        let stays = random.bool() || cache.get(PODS, &Key::from_encoded(&key)).is_none();
+        write(cache, &key, random.choice(NODES).filter(|_| stays), 0, now);
+    }
+
+    fn names<'a>(objects: impl Iterator<Item = &'a Arc<Object>>) -> Vec<String> {
+        objects.map(|object| format!("{object:?}")).collect()
+    }
+
+    fn revisions(cache: &Cache, topic: Option<&Topic>, after: Revision) -> Result<Vec<Revision>, Compacted> {
+        Ok(cache.changes(PODS, topic, after, usize::MAX)?.iter().map(|change| change.object.revision).collect())
     }
 
     #[test]
-    fn every_past_revision_can_be_rebuilt() {
+    fn every_past_revision_can_be_rebuilt_and_read_by_node() {
         let (mut cache, mut random, now) = (Cache::new(1, []), fastrand::Rng::with_seed(1), Instant::now());
         let mut past = Vec::new();
         for _ in 0..200 {
-            let key = format!("ns/{}", random.u8(..8));
-            let deleted = random.bool() && cache.get("c", &Key::from_encoded(&key)).is_some();
-            write(&mut cache, &key, 1, deleted, now);
-            past.push(cache.snapshot("c"));
+            write_any(&mut cache, &mut random, now);
+            past.push(cache.snapshot(PODS));
         }
         for snapshot in past {
-            assert_eq!(contents(&cache.snapshot_at("c", snapshot.revision).unwrap(), ""), contents(&snapshot, ""));
+            let rebuilt = cache.snapshot_at(PODS, snapshot.revision).unwrap();
+            assert_eq!(names(rebuilt.iter("")), names(snapshot.iter("")));
+            for node in NODES {
+                let after = random.bool().then(|| Key::new("ns0", "2"));
+                let scanned = snapshot.after("", after.clone()).filter(|pod| **pod.node() == *node);
+                assert_eq!(names(rebuilt.on_node(node, after)), names(scanned));
+            }
         }
     }
 
     #[test]
-    fn a_namespace_excludes_those_whose_names_it_begins() {
-        let mut cache = Cache::new(0, []);
-        for key in ["a-b/x", "a/x", "a/y", "ab/x"] {
-            write(&mut cache, key, 1, false, Instant::now());
+    fn a_topic_has_exactly_its_share_of_all_changes_whenever_it_is_first_followed() {
+        let (mut cache, mut random, now) = (Cache::new(0, []), fastrand::Rng::with_seed(2), Instant::now());
+        let mut followed = Vec::new();
+        for _ in 0..100 {
+            write_any(&mut cache, &mut random, now);
+            let topics = [Topic::Name("1".into()), Topic::Node(random.choice(NODES).unwrap().into())];
+            let (topic, after) = (random.choice(topics).unwrap(), random.u64(..=cache.revision));
+            followed.push((cache.subscribe(PODS, Some(&topic), after), topic, after));
         }
-        let snapshot = cache.snapshot("c");
-        assert_eq!(contents(&snapshot, "a"), ["a/x@2", "a/y@3"]);
-        assert_eq!(snapshot.after("a", Some(Key::new("a", "x"))).count(), 1);
-        assert_eq!(snapshot.after("ab", Some(Key::new("a", "x"))).count(), 1, "a foreign key leaks nothing");
+        cache.compact(now);
+        for (_signal, topic, after) in &followed {
+            let concerns = |change: &&Change| match topic {
+                Topic::Name(name) => change.object.key.name() == &**name,
+                Topic::Node(node) => change.previous.iter().chain([&change.object]).any(|pod| pod.node() == node),
+            };
+            let all = cache.changes(PODS, None, *after, usize::MAX).unwrap();
+            let share = all.iter().filter(concerns).map(|change| change.object.revision);
+            assert_eq!(revisions(&cache, Some(topic), *after), Ok(share.collect()));
+        }
+    }
+
+    #[test]
+    fn other_topics_neither_wake_a_follower_nor_expire_its_place() {
+        let (mut cache, start, topic) = (Cache::new(0, []), Instant::now(), Topic::Node("a".into()));
+        let signal = cache.subscribe(PODS, Some(&topic), 0);
+        write(&mut cache, "ns/other", Some("b"), 0, start);
+        cache.compact(start + history::AGE);
+        assert!(!signal.has_changed().unwrap());
+        write(&mut cache, "ns/own", Some("a"), 0, start);
+        assert!(signal.has_changed().unwrap());
+        assert_eq!(revisions(&cache, Some(&topic), 0), Ok(vec![2]));
+        cache.compact(start + history::AGE);
+        assert_eq!(revisions(&cache, Some(&topic), 0), Err(Compacted { oldest: 2 }));
+    }
+
+    #[test]
+    fn a_topics_follower_learns_that_the_contents_were_replaced() {
+        let (mut cache, topic) = (Cache::new(0, []), Topic::Name("a".into()));
+        let signal = cache.subscribe(PODS, Some(&topic), 0);
+        cache.replace(Cache::new(7, []));
+        assert!(signal.has_changed().unwrap());
+        assert_eq!(revisions(&cache, Some(&topic), 0), Err(Compacted { oldest: 7 }));
     }
 
     #[test]
     fn old_changes_are_forgotten_but_a_quiet_collection_stays_resumable() {
         let (mut cache, start) = (Cache::new(0, []), Instant::now());
-        write(&mut cache, "ns/a", 1, false, start);
-        write(&mut cache, "ns/a", 1, false, start);
-        cache.compact(start + HISTORY_AGE);
-        assert_eq!(cache.changes("c", 1, 10).unwrap_err(), Compacted { oldest: 2 });
-        assert!(cache.changes("c", 2, 10).unwrap().is_empty());
+        write(&mut cache, "ns/a", Some(""), 0, start);
+        write(&mut cache, "ns/a", Some(""), 0, start);
+        cache.compact(start + history::AGE);
+        assert_eq!(revisions(&cache, None, 1), Err(Compacted { oldest: 2 }));
+        assert_eq!(revisions(&cache, None, 2), Ok(vec![]));
     }
 
     #[test]
     fn large_objects_shorten_the_history() {
         let mut cache = Cache::new(0, []);
         for _ in 0..4 {
-            write(&mut cache, "ns/a", HISTORY_BYTES / 2, false, Instant::now());
+            write(&mut cache, "ns/a", Some(""), history::BYTES / 2 - 100, Instant::now());
         }
-        assert_eq!(cache.changes("c", 0, 10).unwrap_err(), Compacted { oldest: 2 });
+        assert_eq!(revisions(&cache, None, 0), Err(Compacted { oldest: 2 }));
     }
 }

@@ -1,4 +1,4 @@
-//! A revisioned key-value store that knows nothing of Kubernetes kinds.
+//! A revisioned key-value store that knows nothing of Kubernetes kinds, but that a pod is on a node.
 //!
 //! Reads never leave memory ([`cache`]). A write is a compare-and-swap, which is durable before any reader, watcher or
 //! caller can see it: in one server's own file ([`writer`], [`storage`]), or in the [`etcd`] that several share. On
@@ -7,9 +7,11 @@
 mod cache;
 mod encryption;
 mod etcd;
+mod history;
 mod object;
 mod options;
 mod overlay;
+mod snapshot;
 mod storage;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -24,9 +26,10 @@ use tokio::{sync::watch, task::JoinSet};
 pub use self::options::Options;
 use self::{cache::Cache, etcd::Etcd, storage::Redb, writer::Queue};
 pub(crate) use self::{
-    cache::{Change, Compacted, Snapshot},
     encryption::{Encryption, is_sealed},
+    history::{Change, Compacted, Topic},
     object::{Key, Object, Revision, Selectable},
+    snapshot::{PODS, Snapshot},
 };
 
 /// Objects of any collections, each with the name of its own.
@@ -85,7 +88,7 @@ pub(crate) struct Store {
 }
 
 enum Backend {
-    Own(Queue),
+    Own(Queue, Arc<parking_lot::Mutex<Redb>>),
     Shared { etcd: Arc<Etcd>, _tasks: JoinSet<Infallible> },
 }
 
@@ -114,13 +117,14 @@ impl Store {
         };
         let (redb, contents) = Redb::open(folder, Arc::clone(&encryption))?;
         let cache = Arc::new(RwLock::new(Cache::new(contents.revision, contents.objects)));
-        let backend = Backend::Own(Queue::start(Box::new(redb), Arc::clone(&cache))?);
+        let file = Arc::new(parking_lot::Mutex::new(redb));
+        let backend = Backend::Own(Queue::start(Box::new(Arc::clone(&file)), Arc::clone(&cache))?, file);
         Ok((Self { cache, encryption, backend }, Vec::new()))
     }
 
     fn etcd(&self) -> Option<&Etcd> {
         match &self.backend {
-            Backend::Own(_) => None,
+            Backend::Own(..) => None,
             Backend::Shared { etcd, .. } => Some(etcd),
         }
     }
@@ -151,6 +155,16 @@ impl Store {
         Arc::clone(&self.encryption)
     }
 
+    /// After a change of keys, does what [`Store::open`] does about the objects that a former one has written.
+    pub(crate) async fn renew_encryption(&self) -> anyhow::Result<Objects> {
+        let file = match &self.backend {
+            Backend::Own(_, file) => Arc::clone(file),
+            Backend::Shared { etcd, .. } => return Box::pin(etcd.stale()).await,
+        };
+        tokio::task::spawn_blocking(move || file.lock().encrypt_anew()).await??;
+        Ok(Vec::new())
+    }
+
     pub(crate) fn contents(&self) -> Contents {
         self.cache.read().contents()
     }
@@ -174,8 +188,13 @@ impl Store {
 
     /// Follows a collection from just after a revision.
     pub(crate) fn follow(&self, collection: &str, after: Revision) -> Cursor {
-        let changed = self.cache.write().subscribe(collection);
-        Cursor { cache: Arc::clone(&self.cache), collection: collection.into(), revision: after, changed }
+        self.follow_topic(collection, None, after)
+    }
+
+    /// Like [`Store::follow`], passing over the changes outside a topic.
+    pub(crate) fn follow_topic(&self, collection: &str, topic: Option<Topic>, after: Revision) -> Cursor {
+        let changed = self.cache.write().subscribe(collection, topic.as_ref(), after);
+        Cursor { cache: Arc::clone(&self.cache), collection: collection.into(), topic, revision: after, changed }
     }
 
     /// Returns once the write is durable and visible.
@@ -196,7 +215,7 @@ impl Store {
         mutation: Mutation,
     ) -> Result<Arc<Object>, WriteError> {
         match &self.backend {
-            Backend::Own(queue) => queue.write(collection, key, mutation).await,
+            Backend::Own(queue, _) => queue.write(collection, key, mutation).await,
             Backend::Shared { etcd, .. } => Box::pin(etcd.write(collection, key, mutation, fence)).await,
         }
     }
@@ -217,6 +236,7 @@ impl Store {
 pub(crate) struct Cursor {
     cache: Arc<RwLock<Cache>>,
     collection: Box<str>,
+    topic: Option<Topic>,
     revision: Revision,
     changed: watch::Receiver<()>,
 }
@@ -233,7 +253,7 @@ impl Cursor {
     pub(crate) fn poll(&mut self) -> Result<Vec<Change>, Compacted> {
         self.changed.mark_unchanged();
         let cache = self.cache.read();
-        let changes = cache.changes(&self.collection, self.revision, Self::BATCH)?;
+        let changes = cache.changes(&self.collection, self.topic.as_ref(), self.revision, Self::BATCH)?;
         self.revision = changes.last().map_or(self.revision.max(cache.revision()), |last| last.object.revision);
         Ok(changes)
     }

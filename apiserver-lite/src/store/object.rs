@@ -63,19 +63,31 @@ impl<K: Into<Box<str>>, V: Into<Box<str>>> FromIterator<(K, V)> for Pairs {
     }
 }
 
+#[derive(Deserialize)]
+struct Placed {
+    spec: Option<Placement>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Placement {
+    node_name: Option<Arc<str>>,
+}
+
 /// One immutable version of an object.
 pub(crate) struct Object {
     pub(crate) key: Key,
     pub(crate) revision: Revision,
     /// The object as JSON, `metadata.resourceVersion` included.
     pub(crate) json: Bytes,
+    node: OnceLock<Arc<str>>,
     selectable: OnceLock<Selectable>,
     derived: OnceLock<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Object {
     pub(crate) fn new(key: Key, revision: Revision, json: Bytes) -> Self {
-        Self { key, revision, json, selectable: OnceLock::new(), derived: OnceLock::new() }
+        Self { key, revision, json, node: OnceLock::new(), selectable: OnceLock::new(), derived: OnceLock::new() }
     }
 
     pub(super) fn encode(key: Key, revision: Revision, mut value: Value) -> Self {
@@ -103,6 +115,11 @@ impl Object {
     pub(crate) fn parse<'a, T: Deserialize<'a>>(&'a self) -> Option<T> {
         let failed = |error: &serde_json::Error| tracing::error!(key = self.key.as_str(), %error, "unreadable object");
         serde_json::from_slice(&self.json).inspect_err(failed).ok()
+    }
+
+    /// The node that a pod is bound to, or else the empty string.
+    pub(crate) fn node(&self) -> &Arc<str> {
+        self.node.get_or_init(|| self.parse::<Placed>().and_then(|pod| pod.spec?.node_name).unwrap_or_default())
     }
 
     pub(crate) fn selectable(&self, extract: impl FnOnce(&Value) -> Selectable) -> &Selectable {

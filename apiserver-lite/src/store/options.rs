@@ -30,7 +30,7 @@ pub struct Options {
     pub(super) etcd_compaction_interval: Duration,
     /// An EncryptionConfiguration: which resources to encrypt in the store, and with which keys
     #[arg(long, value_name = "FILE")]
-    encryption_provider_config: Option<PathBuf>,
+    pub(crate) encryption_provider_config: Option<PathBuf>,
 }
 
 impl Options {

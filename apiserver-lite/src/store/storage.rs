@@ -86,6 +86,15 @@ impl Redb {
         Ok((redb, contents))
     }
 
+    /// Rewrites the file if it holds objects that are not encrypted as they would be now.
+    pub(super) fn encrypt_anew(&mut self) -> Result<(), StorageError> {
+        self.database = None;
+        let Some((contents, stale @ 1..)) = self.inspect()? else { return Ok(()) };
+        self.rewrite(&contents)?;
+        tracing::info!(objects = stale, "rewrote objects with the first encryption provider");
+        Ok(())
+    }
+
     pub(super) fn restore(
         folder: &Path,
         encryption: Arc<Encryption>,
@@ -168,6 +177,13 @@ impl Storage for Redb {
             Ok(())
         };
         write().map_err(failed("write to", &self.path))
+    }
+}
+
+/// The writer shares the file with whoever changes its keys.
+impl Storage for Arc<parking_lot::Mutex<Redb>> {
+    fn commit(&mut self, revision: Revision, records: &[Record]) -> Result<(), StorageError> {
+        self.lock().commit(revision, records)
     }
 }
 

@@ -105,7 +105,8 @@ impl Writer {
         }
         let failure = self.persist(pending).err();
         if failure.is_none() {
-            self.publish(changes);
+            let followers = self.cache.write().apply(changes, Instant::now());
+            followers.wake();
         }
         // Refusals wait too: they may rest on a write of this batch, which a retry must be able to read.
         for (reply, outcome) in replies {
@@ -136,18 +137,6 @@ impl Writer {
             self.in_doubt.extend(records.into_iter().map(|record| (record.collection, record.key)));
             WriteError::Storage(error.to_string())
         })
-    }
-
-    fn publish(&self, changes: Vec<(Arc<str>, Change)>) {
-        let now = Instant::now();
-        let mut cache = self.cache.write();
-        let mut signals: Vec<_> =
-            changes.into_iter().map(|(collection, change)| cache.apply(collection, change, now)).collect();
-        drop(cache);
-        signals.dedup_by(|a, b| a.same_channel(b));
-        for signal in signals {
-            signal.send_replace(());
-        }
     }
 }
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::review_version;
 use crate::{
     json::Json,
-    remote::Remote,
+    remote::{Credentials, Remote},
     status::{Result, Status},
     store::Store,
 };
@@ -29,7 +29,7 @@ impl Converter {
         let conversion = &definition["spec"]["conversion"];
         (conversion["strategy"] == "Webhook").then(|| Self {
             name: definition.name().to_owned(),
-            remote: Remote::webhook(&conversion["webhook"]["clientConfig"]),
+            remote: Remote::webhook(&conversion["webhook"]["clientConfig"], |_, _| Credentials::default()),
             review_version: review_version("apiextensions.k8s.io", &conversion["webhook"]["conversionReviewVersions"]),
         })
     }

@@ -5,27 +5,24 @@
 
 mod conversion;
 mod hook;
+mod keyring;
 mod verdict;
 
 use std::sync::Arc;
 
-pub(crate) use self::{
-    conversion::Converter,
-    hook::{Action, Hook},
-    verdict::Verdict,
-};
+pub(crate) use self::{conversion::Converter, hook::Hook, keyring::Keyring, verdict::Verdict};
 use crate::{json::Json, store::Store};
 
 pub(crate) const GROUP: &str = "admissionregistration.k8s.io";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Phase {
     Mutating,
     Validating,
 }
 
 /// The webhooks of a phase in the order of their calls: by configuration's name, then as listed.
-pub(crate) fn hooks(store: &Store, phase: Phase) -> Vec<Arc<Hook>> {
+pub(crate) fn hooks(store: &Store, keyring: &Keyring, phase: Phase) -> Vec<Arc<Hook>> {
     let configurations = store.snapshot(match phase {
         Phase::Mutating => "mutatingwebhookconfigurations.admissionregistration.k8s.io",
         Phase::Validating => "validatingwebhookconfigurations.admissionregistration.k8s.io",
@@ -33,7 +30,7 @@ pub(crate) fn hooks(store: &Store, phase: Phase) -> Vec<Arc<Hook>> {
     let mut hooks = Vec::new();
     for stored in configurations.iter("") {
         let parsed: Arc<Vec<_>> = stored.derived(|stored| {
-            let parse = |source| Arc::new(Hook::new(phase, stored.key.name(), source));
+            let parse = |source| Arc::new(Hook::new(phase, stored.key.name(), source, keyring));
             stored.value()["webhooks"].items().iter().map(parse).collect()
         });
         hooks.extend(parsed.iter().cloned());

@@ -1,10 +1,12 @@
 //! APIServices, and the identity that a front proxy passes on.
 
+use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
     custom::DEFINITIONS,
-    harness::{Authority, Client, Cluster, Files, example, names, text},
+    harness::{Authority, Client, Cluster, Files, example, named, names, text},
     peer::{Peer, Reply, Seen},
 };
 
@@ -20,6 +22,8 @@ fn serve(seen: &Seen) -> Reply {
             json!({"groupVersion": &VERSION[6..], "resources": [resource("forecasts/status"), resource("forecasts")]}),
         ),
         "/openapi/v3" => (200, index),
+        _ if seen.head.headers.contains_key("upgrade") => (101, Value::Null),
+        _ if seen.head.uri.query() == Some("watch=1&") => (200, json!({"type": "ADDED", "object": named("today")})),
         _ => (201, json!({"sent": seen.body})),
     })
 }
@@ -84,6 +88,23 @@ async fn a_request_is_authorized_here_and_passed_on_under_its_users_name() {
 }
 
 #[tokio::test]
+async fn a_watch_and_an_upgraded_connection_pass_through() {
+    let ((_cluster, admin), peer) = (Cluster::start(&[]), Peer::start(serve));
+    register(&admin, &peer).await;
+    let mut events = admin.watch(&format!("{VERSION}/forecasts"), "").await;
+    assert_eq!(events.summary().await, "ADDED today", "an event does not wait for the end of the answer");
+
+    let upgrading = admin.with("connection", "Upgrade").with("upgrade", "websocket");
+    let response = upgrading.open("GET", &format!("{VERSION}/forecasts/today/console"), String::new()).await;
+    assert_eq!((response.status().as_u16(), response.headers()["upgrade"].as_bytes()), (101, &b"websocket"[..]));
+    let mut tunnel = TokioIo::new(hyper::upgrade::on(response).await.unwrap());
+    tunnel.write_u32(7).await.unwrap();
+    tunnel.flush().await.unwrap();
+    assert_eq!(tunnel.read_u32().await.unwrap(), 7);
+    assert_eq!(peer.seen().pop().unwrap().head.headers["x-remote-user"], "admin");
+}
+
+#[tokio::test]
 async fn a_server_that_is_down_fails_its_own_requests_and_leaves_discovery_whole() {
     let ((_cluster, admin), mut peer) = (Cluster::start(&[]), Peer::start(serve));
     register(&admin, &peer).await;
@@ -136,4 +157,27 @@ async fn only_an_allowed_front_proxy_may_name_the_user() {
         admin.get("/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication").await.ok();
     assert_eq!(published["data"]["requestheader-client-ca-file"], proxies.pem());
     assert_eq!(published["data"]["requestheader-allowed-names"], r#"["front"]"#);
+}
+
+/// A server on upstream's library is not ready, and refuses every write, until it has listed these.
+#[tokio::test]
+async fn what_an_aggregated_server_waits_for_can_be_listed() {
+    let (_cluster, admin) = Cluster::start(&[]);
+    for (group, resources) in [
+        ("admissionregistration.k8s.io", ["mutatingwebhookconfigurations", "validatingwebhookconfigurations"]),
+        ("admissionregistration.k8s.io", ["validatingadmissionpolicies", "validatingadmissionpolicybindings"]),
+        ("flowcontrol.apiserver.k8s.io", ["flowschemas", "prioritylevelconfigurations"]),
+    ] {
+        for resource in resources {
+            assert_eq!(admin.get(&format!("/apis/{group}/v1/{resource}")).await.ok()["items"], json!([]));
+        }
+    }
+    let limited = json!({"limitResponse": {"type": "Queue", "queuing": {"queues": 16}}});
+    let level = json!({"metadata": {"name": "slow"}, "spec": {"type": "Limited", "limited": limited}});
+    let created = admin.post("/apis/flowcontrol.apiserver.k8s.io/v1/prioritylevelconfigurations", level).await;
+    assert!(created.headers["warning"].to_str().unwrap().contains("does not apply flow control"));
+    let queuing = json!({"queues": 16, "handSize": 8, "queueLengthLimit": 50});
+    let response = json!({"type": "Queue", "queuing": queuing});
+    let completed = json!({"nominalConcurrencyShares": 30, "lendablePercent": 0, "limitResponse": response});
+    assert_eq!(created.ok()["spec"]["limited"], completed);
 }

@@ -1,16 +1,20 @@
 //! The audit log.
 
-use std::{fs, time::Duration};
+use std::{
+    fs,
+    sync::atomic::{AtomicBool, Ordering},
+};
 
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{CONFIG_MAPS, Client, Cluster, Files, named, text},
+    harness::{CONFIG_MAPS, Client, Cluster, Files, named, text, until},
+    identity::kubeconfig,
     peer::{Peer, review},
     webhooks::{VALIDATING, hook, install},
 };
 
-fn start(files: &Files, policy: &str, more: &[&str]) -> (Cluster, Client) {
+pub(crate) fn start(files: &Files, policy: &str, more: &[&str]) -> (Cluster, Client) {
     let flags = [
         files.flag("audit-policy-file", policy),
         format!("--audit-log-path={}", files.path("log/audit.log").display()),
@@ -18,7 +22,7 @@ fn start(files: &Files, policy: &str, more: &[&str]) -> (Cluster, Client) {
     Cluster::start(&[&flags.each_ref().map(String::as_str), more].concat())
 }
 
-fn events(files: &Files) -> Vec<Value> {
+pub(crate) fn events(files: &Files) -> Vec<Value> {
     let log = fs::read_to_string(files.path("log/audit.log")).unwrap();
     log.split_inclusive('\n')
         .filter(|line| line.ends_with('\n'))
@@ -28,12 +32,7 @@ fn events(files: &Files) -> Vec<Value> {
 
 /// For a stage that no answer follows.
 async fn await_events(files: &Files, count: usize) -> Vec<String> {
-    for _ in 0..6000 {
-        if events(files).len() >= count {
-            break;
-        }
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
+    until(async || events(files).len() >= count).await;
     events(files).iter().map(summary).collect()
 }
 
@@ -42,7 +41,8 @@ fn summary(event: &Value) -> String {
     format!("{verb} {level} {stage} {}", event["responseStatus"]["code"])
 }
 
-const EVERYTHING: &str = "{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: Request, resources: [{}]}]}";
+pub(crate) const EVERYTHING: &str =
+    "{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: Request, resources: [{}]}]}";
 
 #[tokio::test]
 async fn the_example_policy_records_changes_and_refusals_but_no_secret() {
@@ -116,6 +116,35 @@ async fn a_write_is_recorded_with_its_outcome_though_its_client_hangs_up() {
 }
 
 #[tokio::test]
+async fn pod_security_notes_the_standard_that_it_enforces_and_what_it_audits() {
+    let files = Files::new();
+    let (_cluster, admin) = start(&files, EVERYTHING, &[]);
+    admin.post("/api/v1/namespaces/default/serviceaccounts", named("default")).await.ok();
+    let notes = async |resource: &str, object: Value| {
+        let code = admin.post(&format!("/api/v1/namespaces/default/{resource}"), object).await.code;
+        let annotations = events(&files).pop().unwrap()["annotations"].take();
+        let note = |key| text(&annotations[format!("pod-security.kubernetes.io/{key}")]).to_owned();
+        (code, note("enforce-policy"), note("audit-violations"))
+    };
+    let label = async |mode: &str| {
+        let labels = json!({format!("pod-security.kubernetes.io/{mode}"): "baseline"});
+        admin.merge("/api/v1/namespaces/default", json!({"metadata": {"labels": labels}})).await.ok();
+    };
+    let spec = json!({"hostPID": true, "containers": [{"name": "main", "image": "busybox"}]});
+    let pod = json!({"metadata": {"generateName": "p"}, "spec": spec});
+    let violation = r#"would violate PodSecurity "baseline:latest": host namespaces (hostPID=true)"#;
+
+    assert_eq!(notes("pods", pod.clone()).await, (201, "privileged:latest".into(), String::new()));
+    label("audit").await;
+    assert_eq!(notes("pods", pod.clone()).await, (201, "privileged:latest".into(), violation.into()));
+    label("enforce").await;
+    assert_eq!(notes("pods", pod).await, (403, "baseline:latest".into(), violation.into()));
+    let template = json!({"metadata": {"name": "t"}, "template": {"spec": spec}});
+    assert_eq!(notes("podtemplates", template).await, (201, String::new(), violation.into()));
+    assert_eq!(notes("configmaps", named("c")).await, (201, String::new(), String::new()));
+}
+
+#[tokio::test]
 async fn a_full_log_is_set_aside() {
     let files = Files::new();
     let (_cluster, admin) = start(&files, EVERYTHING, &["--audit-log-maxsize=1"]);
@@ -127,10 +156,93 @@ async fn a_full_log_is_set_aside() {
 
 #[tokio::test]
 async fn a_log_that_cannot_be_written_stops_requests_only_in_strict_mode() {
-    for (mode, code) in [("blocking", 200), ("blocking-strict", 500)] {
+    for (mode, code) in [("batch", 200), ("blocking", 200), ("blocking-strict", 500)] {
         let (files, mode) = (Files::new(), format!("--audit-log-mode={mode}"));
         let (_cluster, admin) =
             Cluster::start(&[&files.flag("audit-policy-file", EVERYTHING), "--audit-log-path=/dev/full", &mode]);
         assert_eq!(admin.get(CONFIG_MAPS).await.code, code);
     }
+}
+
+#[tokio::test]
+async fn a_webhook_gets_in_batches_what_the_log_gets_though_it_fails_at_first() {
+    let (files, is_up) = (Files::new(), AtomicBool::new(false));
+    let peer = Peer::start(move |_| Some((if is_up.swap(true, Ordering::Relaxed) { 200 } else { 503 }, Value::Null)));
+    let flags = [
+        &kubeconfig(&files, &peer, "audit-webhook-config-file"),
+        "--audit-webhook-batch-max-size=2",
+        "--audit-webhook-batch-max-wait=1h",
+        "--audit-webhook-initial-backoff=1ms",
+        "--audit-log-mode=batch",
+    ];
+    let (_cluster, admin) = start(&files, EVERYTHING, &flags);
+    admin.post(CONFIG_MAPS, named("c")).await.ok();
+    admin.get(CONFIG_MAPS).await.ok();
+    let mut lists = Vec::new();
+    while lists.len() < 3 {
+        peer.called().await;
+        lists.extend(peer.seen().into_iter().map(|seen| seen.body));
+    }
+    await_events(&files, 4).await;
+    let list = |items| json!({"kind": "EventList", "apiVersion": "audit.k8s.io/v1", "metadata": {}, "items": items});
+    let events = events(&files);
+    assert_eq!(lists, [&events[..2], &events[..2], &events[2..]].map(list));
+}
+
+#[tokio::test]
+async fn a_webhook_that_is_down_stops_requests_only_in_strict_mode() {
+    for (mode, code) in [("batch", 200), ("blocking", 200), ("blocking-strict", 500)] {
+        let (files, mut peer) = (Files::new(), Peer::start(|_| Some((200, Value::Null))));
+        let (_cluster, admin) = Cluster::start(&[
+            &files.flag("audit-policy-file", EVERYTHING),
+            &kubeconfig(&files, &peer, "audit-webhook-config-file"),
+            &format!("--audit-webhook-mode={mode}"),
+        ]);
+        admin.get(CONFIG_MAPS).await.ok();
+        assert!(mode == "batch" || peer.seen().len() == 2, "an answer waits for both stages");
+        peer.stop().await;
+        assert_eq!(admin.get(CONFIG_MAPS).await.code, code);
+    }
+}
+
+/// Its webhook gets two events in a call, and would keep an odd one, or one that it has refused, for an hour.
+fn start_unhurried(files: &Files, peer: &Peer) -> (Cluster, Client) {
+    let flags = [
+        &kubeconfig(files, peer, "audit-webhook-config-file"),
+        "--audit-webhook-batch-max-size=2",
+        "--audit-webhook-batch-max-wait=1h",
+        "--audit-webhook-initial-backoff=1h",
+        "--audit-log-mode=batch",
+    ];
+    start(files, &EVERYTHING.replace("rules:", "omitStages: [RequestReceived], rules:"), &flags)
+}
+
+#[tokio::test]
+async fn a_server_that_stops_first_delivers_the_events_that_wait() {
+    let (files, is_up) = (Files::new(), AtomicBool::new(false));
+    let peer = Peer::start(move |_| Some((if is_up.swap(true, Ordering::Relaxed) { 200 } else { 503 }, Value::Null)));
+    let (cluster, admin) = start_unhurried(&files, &peer);
+    for _ in 0..5 {
+        admin.get(CONFIG_MAPS).await.ok();
+    }
+    peer.called().await;
+    assert_eq!(peer.seen().len(), 1, "the call that is refused");
+    cluster.stop().await;
+    let (batches, events) = (peer.seen().into_iter().map(|mut seen| seen.body["items"].take()), events(&files));
+    assert_eq!(events.len(), 5);
+    assert_eq!(batches.collect::<Vec<_>>(), events.chunks(2).map(Value::from).collect::<Vec<_>>());
+}
+
+#[tokio::test]
+async fn a_webhook_that_hangs_cannot_keep_a_server_from_stopping() {
+    let (files, peer) = (Files::new(), Peer::start(|_| None));
+    let (cluster, admin) = start_unhurried(&files, &peer);
+    // The attempts at two batches would outlast the patience of `stop`.
+    for _ in 0..4 {
+        admin.get(CONFIG_MAPS).await.ok();
+    }
+    peer.called().await;
+    await_events(&files, 4).await;
+    tokio::time::pause();
+    cluster.stop().await;
 }

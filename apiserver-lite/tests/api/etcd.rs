@@ -1,12 +1,13 @@
 //! A real etcd of one member, on loopback, for as long as a test holds it.
 
 use std::{
-    net::TcpListener,
     path::Path,
     process::{Child, Command, Stdio},
 };
 
 use tempfile::TempDir;
+
+use super::port::Port;
 
 /// Where `cargo xtask test` unpacks the distribution's package, unless `etcd` is on the path.
 const UNPACKED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/etcd-server/usr/bin/etcd");
@@ -16,16 +17,15 @@ pub(crate) struct Etcd {
     peer_url: String,
     folder: TempDir,
     process: Option<Child>,
+    _ports: [Port; 2],
 }
 
 impl Etcd {
     /// Returns before it answers, which its clients wait for.
     pub(crate) fn start() -> Self {
-        // An address of its own, on which no other test can take a port before etcd has bound it.
-        let address = format!("127.{}.{}.1", fastrand::u8(1..255), fastrand::u8(..));
-        let sockets = [(); 2].map(|()| TcpListener::bind((address.as_str(), 0)).unwrap());
-        let [url, peer_url] = sockets.map(|socket| format!("http://{}", socket.local_addr().unwrap()));
-        let mut etcd = Self { url, peer_url, folder: tempfile::tempdir().unwrap(), process: None };
+        let ports = [Port::reserve(), Port::reserve()];
+        let [url, peer_url] = ports.each_ref().map(|port| format!("http://{}", port.address));
+        let mut etcd = Self { url, peer_url, folder: tempfile::tempdir().unwrap(), process: None, _ports: ports };
         etcd.resume();
         etcd
     }

@@ -21,7 +21,7 @@ use rcgen::{
 use rustls::{ClientConfig, RootCertStore, ServerConfig, pki_types::PrivateKeyDer};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{net::TcpStream, sync::Notify, task::JoinHandle, time::timeout};
 use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
 
 /// Only turns a hang into a failure.
@@ -103,6 +103,8 @@ impl Files {
 pub(crate) struct Cluster {
     address: SocketAddr,
     pub(crate) authority: Authority,
+    stop: Arc<Notify>,
+    serving: JoinHandle<()>,
     _folder: TempDir,
 }
 
@@ -128,11 +130,19 @@ impl Cluster {
         }
         words.extend(flags.iter().map(|flag| flag.to_string()));
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let cluster = Self { address: listener.local_addr().unwrap(), authority, _folder: folder };
-        let options = Arguments::parse_from(words).options;
-        tokio::spawn(async { keelson_apiserver::serve(options, vec![listener]).await.unwrap() });
+        let (address, options) = (listener.local_addr().unwrap(), Arguments::parse_from(words).options);
+        let stop = Arc::new(Notify::new());
+        let serving = keelson_apiserver::serve(options, vec![listener], Arc::clone(&stop).notified_owned());
+        let serving = tokio::spawn(async { serving.await.unwrap() });
+        let cluster = Self { address, authority, stop, serving, _folder: folder };
         let admin = cluster.certified(&cluster.authority, "admin", "system:masters");
         (cluster, admin)
+    }
+
+    /// As a signal would.
+    pub(crate) async fn stop(self) {
+        self.stop.notify_one();
+        timeout(PATIENCE, self.serving).await.unwrap().unwrap();
     }
 
     fn client(&self, identity: Option<(Certificate, KeyPair)>) -> Client {
@@ -276,6 +286,16 @@ impl Events {
         let event = self.next().await.unwrap();
         format!("{} {}", text(&event["type"]), text(&event["object"]["metadata"]["name"]))
     }
+}
+
+/// For what no answer or event announces.
+pub(crate) async fn until(mut holds: impl AsyncFnMut() -> bool) {
+    let waiting = async {
+        while !holds().await {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    timeout(PATIENCE, waiting).await.unwrap();
 }
 
 pub(crate) fn named(name: &str) -> Value {

@@ -6,12 +6,16 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use parking_lot::Mutex;
 use rcgen::KeyPair;
+use ring::{rsa::PublicKeyComponents, signature::RsaKeyPair};
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{CONFIG_MAPS, Cluster, Files, PODS, example, named, new_key, text},
+    harness::{CONFIG_MAPS, Cluster, Files, PODS, example, named, new_key, text, until},
     peer::{Peer, Reply, Seen},
 };
+
+/// Made for these tests, as ring generates no RSA key.
+const RSA_KEY: &[u8] = include_bytes!("../fixtures/test-provider-rsa.der");
 
 struct Provider {
     peer: Peer,
@@ -84,8 +88,42 @@ async fn a_providers_tokens_are_good_through_a_new_key_and_an_outage() {
 }
 
 #[tokio::test]
+async fn a_token_signed_with_rsa_is_good_by_default_and_only_under_its_keys_name() {
+    let PublicKeyComponents::<Vec<u8>> { n, e } = RsaKeyPair::from_der(RSA_KEY).unwrap().public().into();
+    let key = |id, n| json!({"kty": "RSA", "use": "sig", "kid": id, "n": BASE64_URL_SAFE_NO_PAD.encode(n), "e": BASE64_URL_SAFE_NO_PAD.encode(&e)});
+    let keys = [key("plain", n.clone()), key("signed", [vec![0], n].concat())];
+    let peer = Peer::start(move |seen| {
+        let url = format!("https://{}/realm/", seen.head.headers["host"].to_str().unwrap());
+        Some(match seen.head.uri.path() {
+            "/realm/.well-known/openid-configuration" => {
+                (200, json!({"issuer": url, "jwks_uri": format!("{url}keys")}))
+            }
+            _ => (200, json!({"keys": keys})),
+        })
+    });
+    let files = Files::new();
+    let (cluster, _admin) = Cluster::start(&[
+        &format!("--oidc-issuer-url={}", peer.url("/realm/")),
+        &files.flag("oidc-ca-file", peer.authority.pem()),
+        "--oidc-client-id=keelson",
+        "--oidc-username-claim=email",
+    ]);
+    let claims =
+        json!({"iss": peer.url("/realm/"), "aud": ["keelson"], "email": "bob@example.com", "exp": 1_u64 << 40});
+    let bearer = |algorithm, id: &str| {
+        let header = Header { kid: Some(id.into()), ..Header::new(algorithm) };
+        cluster.bearer(&jsonwebtoken::encode(&header, &claims, &EncodingKey::from_rsa_der(RSA_KEY)).unwrap())
+    };
+    for id in ["plain", "signed"] {
+        assert_eq!(bearer(Algorithm::RS256, id).whoami().await["username"], "bob@example.com");
+    }
+    bearer(Algorithm::RS256, "other").get("/api").await.refused(401, "Unauthorized");
+    bearer(Algorithm::PS256, "plain").get("/api").await.refused(401, "Unauthorized");
+}
+
+#[tokio::test]
 async fn the_example_configuration_maps_and_refuses_by_expressions() {
-    let (files, provider, [mut configuration]) =
+    let (files, mut provider, [mut configuration]) =
         (Files::new(), Provider::start(), example("apiserver/authentication.yaml"));
     configuration["jwt"][0]["issuer"]["url"] = provider.peer.url("").into();
     configuration["jwt"][0]["issuer"]["certificateAuthority"] = provider.peer.authority.pem().into();
@@ -96,10 +134,16 @@ async fn the_example_configuration_maps_and_refuses_by_expressions() {
     assert_eq!(shown.map(text), ["bob@example.com", "7", "login:dev", "example.com"]);
     bearer("bob@example.com", false).get("/api").await.refused(401, "Unauthorized");
     bearer("system:bob@example.com", true).get("/api").await.refused(401, "Unauthorized");
+
+    let bob = bearer("bob@example.com", true);
+    provider.peer.stop().await;
+    configuration["jwt"][0]["claimMappings"]["uid"] = json!({"expression": "'new-' + claims.sub"});
+    files.write("authentication-config", configuration.to_string());
+    until(async || bob.whoami().await["uid"] == "new-7").await;
 }
 
 /// The example's kubeconfig, as an editor on Windows would save it, and the files that it names.
-fn kubeconfig(files: &Files, peer: &Peer, flag: &str) -> String {
+pub(crate) fn kubeconfig(files: &Files, peer: &Peer, flag: &str) -> String {
     files.write("webhook-ca.crt", peer.authority.pem());
     files.write("webhook.token", "ours\r\n");
     let text = include_str!("../../../examples/apiserver/webhook.kubeconfig").replace("8443", &peer.port.to_string());
@@ -177,4 +221,30 @@ async fn an_authorization_webhook_allows_denies_or_leaves_it_to_the_next() {
     ann.get("/api/v1/nodes").await.refused(500, "the authorization webhook failed");
     ann.get("/api").await.ok();
     ann.get(CONFIG_MAPS).await.ok();
+}
+
+#[tokio::test]
+async fn the_example_authorization_configuration_guards_one_namespace_and_can_be_changed() {
+    let (files, mut peer, [mut configuration]) =
+        (Files::new(), Peer::start(review_access), example("apiserver/authorization.yaml"));
+    kubeconfig(&files, &peer, "kubeconfig");
+    configuration["authorizers"][0]["webhook"]["connectionInfo"]["kubeConfigFile"] = json!(files.path("kubeconfig"));
+    configuration["authorizers"][0]["webhook"]["timeout"] = "30s".into();
+    let (cluster, admin) = Cluster::start(&[&files.flag("authorization-config", configuration.to_string())]);
+    let role = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"});
+    let binding = json!({"metadata": {"name": "ann"}, "roleRef": role, "subjects": [{"kind": "User", "name": "ann"}]});
+    admin.post("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", binding).await.ok();
+    let (ann, guarded) = (cluster.bearer("ann"), "/api/v1/namespaces/kube-system");
+    for path in ["/api", "/api/v1/nodes", PODS, &format!("{guarded}/pods")] {
+        ann.get(path).await.ok();
+    }
+    assert_eq!(peer.seen().len(), 1);
+
+    peer.stop().await;
+    let secrets = format!("{guarded}/secrets");
+    ann.get(&secrets).await.refused(500, r#"the authorization webhook "guard" failed"#);
+    ann.get(PODS).await.ok();
+    configuration["authorizers"][0]["webhook"]["failurePolicy"] = "NoOpinion".into();
+    files.write("authorization-config", configuration.to_string());
+    until(async || ann.get(&secrets).await.code == 200).await;
 }

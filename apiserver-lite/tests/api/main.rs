@@ -10,6 +10,8 @@ mod harness;
 mod identity;
 mod objects;
 mod peer;
+mod policies;
+mod port;
 mod security;
 mod servers;
 mod streams;

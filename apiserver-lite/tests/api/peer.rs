@@ -1,19 +1,34 @@
 //! An HTTPS server on loopback for the API server to call: a webhook, an identity provider or an aggregated API.
 
-use std::{convert::Infallible, future, net::TcpListener, sync::Arc};
+use std::{
+    convert::Infallible,
+    future,
+    net::{Shutdown, TcpListener},
+    sync::Arc,
+};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
+use futures::{StreamExt, stream};
 use http::{Request, Response, request::Parts};
-use http_body_util::{BodyExt, Full};
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
+use hyper::{
+    body::{Frame, Incoming},
+    server::conn::http1,
+    service::service_fn,
+    upgrade::OnUpgrade,
+};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
+use socket2::SockRef;
 use tokio::{sync::Notify, task::JoinSet};
 
-use crate::harness::{Authority, Client};
+use crate::{
+    harness::{Authority, Client},
+    port::Port,
+};
 
 /// A request that the peer got.
 pub(crate) struct Seen {
@@ -37,14 +52,16 @@ pub(crate) struct Peer {
     pub(crate) authority: Authority,
     shared: Arc<Shared>,
     serving: JoinSet<()>,
+    socket: TcpListener,
+    _reserved: Port,
 }
 
 impl Peer {
     pub(crate) fn start(answer: impl Fn(&Seen) -> Reply + Send + Sync + 'static) -> Self {
-        let (listener, authority) = (TcpListener::bind("127.0.0.1:0").unwrap(), Authority::new());
-        listener.set_nonblocking(true).unwrap();
-        let (port, listener) =
-            (listener.local_addr().unwrap().port(), tokio::net::TcpListener::from_std(listener).unwrap());
+        let (reserved, authority) = (Port::reserve(), Authority::new());
+        let socket = TcpListener::bind(reserved.address).unwrap();
+        socket.set_nonblocking(true).unwrap();
+        let listener = tokio::net::TcpListener::from_std(socket.try_clone().unwrap()).unwrap();
         let shared = Arc::new(Shared { answer: Box::new(answer), seen: Mutex::default(), called: Notify::new() });
         let (acceptor, state, mut serving) = (authority.acceptor(), Arc::clone(&shared), JoinSet::new());
         serving.spawn(async move {
@@ -55,16 +72,18 @@ impl Peer {
                     let Ok(stream) = handshake.await else { return };
                     let shown = stream.get_ref().1.peer_certificates().map(|chain| chain[0].clone().into_owned());
                     let service = service_fn(move |request| respond(Arc::clone(&state), shown.clone(), request));
-                    let _ = http1::Builder::new().serve_connection(TokioIo::new(stream), service).await;
+                    let _ = http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades().await;
                 });
             }
         });
-        Self { port, authority, shared, serving }
+        Self { port: reserved.address.port(), authority, shared, serving, socket, _reserved: reserved }
     }
 
-    /// Closes the port and every connection.
+    /// Closes every connection, and refuses new ones.
     pub(crate) async fn stop(&mut self) {
         self.serving.shutdown().await;
+        // Closing would leave it listening in any process that another test is just starting.
+        SockRef::from(&self.socket).shutdown(Shutdown::Both).unwrap();
     }
 
     pub(crate) fn url(&self, path: &str) -> String {
@@ -102,11 +121,18 @@ impl Peer {
     }
 }
 
+/// The answer to a watch is one line, and never ends. After an upgrade, the peer echoes.
 async fn respond(
     shared: Arc<Shared>,
     certificate: Option<CertificateDer<'static>>,
-    request: Request<Incoming>,
-) -> Result<Response<Full<Bytes>>, Infallible> {
+    mut request: Request<Incoming>,
+) -> Result<Response<UnsyncBoxBody<Bytes, Infallible>>, Infallible> {
+    let (is_watch, mut response) =
+        (request.uri().query().is_some_and(|query| query.contains("watch")), Response::builder());
+    if let Some(protocol) = request.headers().get("upgrade") {
+        response = response.header("connection", "Upgrade").header("upgrade", protocol);
+        tokio::spawn(echo(hyper::upgrade::on(&mut request)));
+    }
     let (head, body) = request.into_parts();
     let body = serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap_or_default();
     let seen = Seen { head, body, certificate };
@@ -114,8 +140,19 @@ async fn respond(
     shared.seen.lock().push(seen);
     shared.called.notify_one();
     let Some((code, body)) = reply else { return future::pending().await };
-    let response = Response::builder().status(code).header("content-type", "application/json");
-    Ok(response.body(body.to_string().into()).unwrap())
+    // Null stands for no body.
+    let line = Bytes::from(if body.is_null() { String::new() } else { format!("{body}\n") });
+    let body = if is_watch {
+        StreamBody::new(stream::iter([Ok(Frame::data(line))]).chain(stream::pending())).boxed_unsync()
+    } else {
+        Full::new(line).boxed_unsync()
+    };
+    Ok(response.status(code).header("content-type", "application/json").body(body).unwrap())
+}
+
+async fn echo(upgrade: OnUpgrade) {
+    let (mut from, mut to) = tokio::io::split(TokioIo::new(upgrade.await.unwrap()));
+    let _ = tokio::io::copy(&mut from, &mut to).await;
 }
 
 /// Answers an AdmissionReview or a ConversionReview.

@@ -91,7 +91,7 @@ async fn a_bound_token_is_for_its_audience_and_dies_with_its_pod() {
 }
 
 #[tokio::test]
-async fn past_the_limit_of_writes_in_flight_only_administrators_are_served() {
+async fn past_the_limit_of_writes_in_flight_only_administrators_heartbeats_and_the_control_plane_are_served() {
     let (cluster, admin) = Cluster::start(&["--max-mutating-requests-inflight=1"]);
     let (ann, mut unfinished) = (cluster.bearer("ann"), cluster.anonymous().connect().await);
     let head = format!(
@@ -104,6 +104,10 @@ async fn past_the_limit_of_writes_in_flight_only_administrators_are_served() {
     assert_eq!((refusal.code, refusal.headers["retry-after"].as_bytes()), (429, &b"1"[..]));
     ann.get("/api").await.ok();
     admin.post(WHO_AM_I, json!({})).await.ok();
+    cluster.certified(&cluster.authority, "system:kube-scheduler", "any").post(WHO_AM_I, json!({})).await.ok();
+    let node = cluster.certified(&cluster.authority, "system:node:a", "system:nodes");
+    node.post("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases", named("a")).await.ok();
+    node.post(WHO_AM_I, json!({})).await.refused(429, "Too many requests");
 }
 
 #[tokio::test]

@@ -71,7 +71,8 @@ async fn start_node(cluster: &Cluster, admin: &Client) {
     admin.post("/api/v1/nodes", json!({"metadata": {"name": "one"}, "status": status})).await.ok();
     tokio::spawn(async move {
         loop {
-            let stream = acceptor.accept(listener.accept().await.unwrap().0).await.unwrap();
+            // The server of another test may still call whoever had this port before.
+            let Ok(stream) = acceptor.accept(listener.accept().await.unwrap().0).await else { continue };
             tokio::spawn(
                 http1::Builder::new().serve_connection(TokioIo::new(stream), service_fn(kubelet)).with_upgrades(),
             );

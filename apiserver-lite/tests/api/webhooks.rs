@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::{
-    harness::{Authority, CONFIG_MAPS, Client, Cluster, PODS, example, named, text},
+    harness::{Authority, CONFIG_MAPS, Client, Cluster, Files, PODS, example, named, text},
     peer::{Peer, Reply, Seen, review},
 };
 
@@ -62,6 +62,7 @@ async fn the_example_mutates_warns_and_refuses_in_the_namespaces_that_it_selects
     let [_, mutating, validating] = example("admission-webhooks.yaml");
     for (sort, mut configuration) in [(MUTATING, mutating), (VALIDATING, validating)] {
         peer.stand_behind(&admin, &mut configuration["webhooks"][0]["clientConfig"]).await;
+        configuration["webhooks"][0]["timeoutSeconds"] = 30.into();
         admin.post(sort, configuration).await.ok();
     }
     let secret = json!({"metadata": {"generateName": "c-"}, "data": {"password": "x"}});
@@ -80,7 +81,7 @@ async fn the_example_mutates_warns_and_refuses_in_the_namespaces_that_it_selects
     assert_eq!((&first["name"], &second["name"]), (&Value::Null, &created["metadata"]["name"]));
     assert_eq!((&second["object"], &second["dryRun"]), (&created, &json!(true)));
     assert_eq!(second["options"], json!({"apiVersion": "meta.k8s.io/v1", "kind": "CreateOptions", "dryRun": ["All"]}));
-    assert_eq!((text(&second["userInfo"]["username"]), seen[1].head.uri.query()), ("admin", Some("timeout=2s")));
+    assert_eq!((text(&second["userInfo"]["username"]), seen[1].head.uri.query()), ("admin", Some("timeout=30s")));
 
     admin
         .post(CONFIG_MAPS, secret.clone())
@@ -179,11 +180,49 @@ async fn a_webhook_that_is_down_slow_or_wrong_fails_by_name_unless_it_may_be_ign
 #[tokio::test]
 async fn a_request_that_waits_for_a_webhook_keeps_no_other_out() {
     let ((cluster, admin), peer) = (Cluster::start(&["--max-mutating-requests-inflight=1"]), Peer::start(answer));
-    install(&admin, VALIDATING, &[hook(&peer, "hang", "configmaps", Value::Null)]).await;
+    install(&admin, VALIDATING, &[hook(&peer, "hang", "configmaps", json!({"timeoutSeconds": 30}))]).await;
     let waiting = tokio::spawn(async move { admin.post(CONFIG_MAPS, named("c")).await.code });
     peer.called().await;
     cluster.bearer("ann").post("/apis/authentication.k8s.io/v1/selfsubjectreviews", json!({})).await.ok();
     assert!(!waiting.is_finished());
+}
+
+#[tokio::test]
+async fn a_match_condition_may_ask_the_authorizer() {
+    let ((_cluster, admin), peer) = (Cluster::start(&[]), Peer::start(answer));
+    for (expression, holds) in [
+        ("authorizer.group('apps').resource('deployments').namespace('a').name('b').check('break').allowed()", true),
+        ("authorizer.requestResource.check('get').allowed() && !authorizer.path('/a').check('get').errored()", true),
+        ("authorizer.serviceAccount('a', 'b').path('/openid/v1/jwks').check('delete').allowed()", false),
+        ("!authorizer.serviceAccount('a', 'b').group('').resource('secrets').check('list').allowed()", true),
+    ] {
+        let conditions = json!({"matchConditions": [{"name": "a", "expression": expression}]});
+        install(&admin, VALIDATING, &[hook(&peer, "allow", "configmaps", conditions)]).await;
+        admin.post(CONFIG_MAPS, json!({"metadata": {"generateName": "c-"}})).await.ok();
+        assert_eq!(peer.seen().len(), usize::from(holds), "{expression}");
+    }
+}
+
+#[tokio::test]
+async fn a_webhook_is_shown_the_credentials_for_its_host_and_phase() {
+    let (files, peer, (certificate, key)) =
+        (Files::new(), Peer::start(answer), Authority::new().issue("api", "servers"));
+    files.write("client.pem", certificate.pem() + &key.serialize_pem());
+    let own = json!({"client-certificate": "client.pem", "client-key": "client.pem", "token": "ours"});
+    let users =
+        json!([{"name": "*", "user": {"token": "other"}}, {"name": format!("127.0.0.1:{}", peer.port), "user": own}]);
+    files.write("kubeconfig", json!({"users": users}).to_string());
+    let [mut configuration] = example("apiserver/admission.yaml");
+    configuration["plugins"][0]["configuration"]["kubeConfigFile"] = json!(files.path("kubeconfig"));
+    let (_cluster, admin) = Cluster::start(&[&files.flag("admission-control-config-file", configuration.to_string())]);
+    for sort in [MUTATING, VALIDATING] {
+        install(&admin, sort, &[hook(&peer, "allow", "configmaps", Value::Null)]).await;
+    }
+    admin.post(CONFIG_MAPS, named("c")).await.ok();
+    let [mutating, validating] = &peer.seen()[..] else { panic!() };
+    assert!(mutating.certificate.is_none() && !mutating.head.headers.contains_key("authorization"));
+    assert_eq!(validating.certificate.as_ref(), Some(certificate.der()));
+    assert_eq!(validating.head.headers["authorization"], "Bearer ours");
 }
 
 #[tokio::test]
@@ -198,6 +237,7 @@ async fn a_configuration_that_could_not_work_is_refused() {
         (json!({"clientConfig": {"url": "http://127.0.0.1/"}}), "only allowed URL scheme"),
         (json!({"clientConfig": {"service": {"namespace": "a", "name": "b", "path": "/a?b"}}}), "segment[0]"),
         (json!({"matchConditions": [{"name": "a", "expression": "1 +"}]}), "compilation failed"),
+        (json!({"matchConditions": [{"name": "a", "expression": "objekt.a"}]}), "undeclared reference to 'objekt'"),
     ] {
         let configuration = json!({"metadata": {"name": "test"}, "webhooks": [hook(&peer, "a", "pods", more)]});
         admin.post(VALIDATING, configuration).await.refused(422, cause);

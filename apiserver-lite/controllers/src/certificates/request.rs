@@ -1,14 +1,12 @@
 //! What a certificate signing request asks for, and whether its signer allows that.
 
-use std::net::IpAddr;
-
 use jiff::Timestamp;
 use k8s_openapi::api::certificates::v1::{CertificateSigningRequest, CertificateSigningRequestCondition};
 use serde_json::{Value, json};
 use x509_parser::cri_attributes::ParsedCriAttribute;
 use x509_parser::oid_registry::OID_X509_EXT_SUBJECT_ALT_NAME;
 use x509_parser::pem::parse_x509_pem;
-use x509_parser::prelude::{AttributeTypeAndValue, FromDer, GeneralName, ParsedExtension, X509CertificationRequest};
+use x509_parser::prelude::{AttributeTypeAndValue, FromDer, ParsedExtension, X509CertificationRequest};
 
 pub(super) const NODE_PREFIX: &str = "system:node:";
 pub(super) const KEY_ENCIPHERMENT: &str = "key encipherment";
@@ -65,7 +63,9 @@ impl Request {
         let names = extensions.find(|extension| extension.oid == OID_X509_EXT_SUBJECT_ALT_NAME);
         let hosts = match names.map(|names| names.parsed_extension()) {
             None => Vec::new(),
-            Some(ParsedExtension::SubjectAlternativeName(names)) => names.general_names.iter().map(host).collect(),
+            Some(ParsedExtension::SubjectAlternativeName(names)) => {
+                names.general_names.iter().map(keelson_tls::host).collect()
+            }
             Some(_) => return Err("the subject alternative names cannot be read".into()),
         };
         let text =
@@ -111,17 +111,6 @@ impl Request {
             _ => return None,
         };
         Some(flaw.into())
-    }
-}
-
-fn host(name: &GeneralName) -> Option<String> {
-    match *name {
-        GeneralName::DNSName(name) => Some(name.into()),
-        GeneralName::IPAddress(bytes) => {
-            let address = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-            address.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok().map(|ip| ip.to_string())
-        }
-        _ => None,
     }
 }
 

@@ -93,8 +93,9 @@ where
     }
 }
 
-fn cached<K: Typed>(mut object: K) -> Rc<dyn Object> {
+fn cached<K: Typed + Clone>(mut object: K) -> Rc<dyn Object> {
     trim(&mut object);
+    keelson_client::shrink(&mut object);
     Rc::new(object)
 }
 
@@ -105,7 +106,6 @@ fn trim(object: &mut dyn std::any::Any) {
             let core::Container { name, ports, resources, restart_policy, .. } = std::mem::take(container);
             *container = core::Container { name, ports, resources, restart_policy, ..Default::default() };
         }
-        spec.containers.shrink_to_fit();
         let is_claim = |volume: &core::Volume| volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some();
         spec.volumes = spec.volumes.take().map(|volumes| volumes.iter().filter(|v| is_claim(v)).cloned().collect());
     } else if let Some(core::Node { status: Some(status), .. }) = object.downcast_mut() {

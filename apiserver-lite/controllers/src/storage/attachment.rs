@@ -64,9 +64,8 @@ impl<'a> Disk<'a> {
         format!("{CSI_PREFIX}{}^{}", self.driver, self.handle)
     }
 
-    /// The kubelet works out the same name.
     fn attachment_to(self, node: &str) -> String {
-        format!("csi-{}", hex::encode(digest(&SHA256, [self.handle, self.driver, node].concat().as_bytes())))
+        attachment_name(self.driver, self.handle, node)
     }
 
     fn needs_attaching(self, world: &World) -> bool {
@@ -76,6 +75,19 @@ impl<'a> Disk<'a> {
     fn is_shareable(self) -> bool {
         self.volume.spec.iter().flat_map(|spec| spec.access_modes.iter().flatten()).any(|mode| mode.ends_with("Many"))
     }
+}
+
+/// The kubelet works out the same name.
+fn attachment_name(driver: &str, handle: &str, node: &str) -> String {
+    format!("csi-{}", hex::encode(digest(&SHA256, [handle, driver, node].concat().as_bytes())))
+}
+
+/// Whether it was made here, for a PersistentVolume that has been deleted since.
+fn is_orphan(world: &World, attachment: &VolumeAttachment) -> bool {
+    let hash = attachment.name().strip_prefix("csi-").and_then(|hash| hex::decode(hash).ok());
+    let volume = attachment.spec.source.persistent_volume_name.as_deref();
+    hash.is_some_and(|hash| hash.len() == SHA256.output_len())
+        && volume.is_some_and(|name| world.get::<PersistentVolume>("", name).is_none())
 }
 
 fn node_key(name: &str) -> Key {
@@ -135,12 +147,16 @@ fn plan(pass: &Pass, plan: &mut Plan) {
     let mut missing = node.map(|_| wanted(world, name)).unwrap_or_default();
     let (mut attached, mut detachments) = (Vec::new(), Vec::new());
     for attachment in world.find::<VolumeAttachment>(Term::OnNode(name)) {
-        let users = missing.remove(attachment.name()).map(|(_, users)| users).unwrap_or_default();
-        let Some(disk) = Disk::of_attachment(world, attachment).filter(|_| !attachment.is_deleting()) else { continue };
-        if users.is_empty() && node.is_none_or(|node| has_let_go(pass, node, disk, plan)) {
+        let (disk, users) = missing.remove(attachment.name()).unzip();
+        let (disk, users) = (disk.or_else(|| Disk::of_attachment(world, attachment)), users.unwrap_or_default());
+        if attachment.is_deleting() || disk.is_none() && !is_orphan(world, attachment) {
+            continue;
+        }
+        if users.is_empty() && node.is_none_or(|node| has_let_go(pass, node, attachment, plan)) {
             detachments.push(Step::delete(attachment));
             continue;
         }
+        let Some(disk) = disk else { continue };
         let status = attachment.status.clone().unwrap_or_default();
         let subject = format!("for volume {:?}", disk.volume.name());
         if status.attached {
@@ -161,9 +177,12 @@ fn plan(pass: &Pass, plan: &mut Plan) {
 }
 
 /// A node that is ready is never overruled: its pods may still be writing.
-fn has_let_go(pass: &Pass, node: &Node, disk: Disk<'_>, plan: &mut Plan) -> bool {
-    let mut in_use = node.status.iter().flat_map(|status| status.volumes_in_use.iter().flatten());
-    if !in_use.any(|name| *name == disk.unique_name()) || is_out_of_service(node) {
+fn has_let_go(pass: &Pass, node: &Node, attachment: &VolumeAttachment, plan: &mut Plan) -> bool {
+    let in_use = node.status.iter().flat_map(|status| status.volumes_in_use.iter().flatten());
+    let mut in_use = in_use.filter_map(|name| name.strip_prefix(CSI_PREFIX)?.split_once('^'));
+    if !in_use.any(|(driver, handle)| attachment_name(driver, handle, node.name()) == attachment.name())
+        || is_out_of_service(node)
+    {
         return true;
     }
     let lost = nodes::condition(node, "Ready").filter(|ready| !ready.is_true()).and_then(Condition::since);
@@ -187,12 +206,21 @@ fn list(node: &Node, attached: Vec<String>) -> Option<Step> {
     Step::status(node, Some(&old), &new)
 }
 
+fn why_taken(world: &World, disk: Disk<'_>, node: &str) -> String {
+    let claim = claim_ref(disk.volume).and_then(|it| it.namespace.as_ref().zip(it.name.as_ref()));
+    let users = claim.into_iter().flat_map(|(namespace, name)| world.find::<Pod>(Term::UsesClaim(namespace, name)));
+    let elsewhere = users.filter(|pod| !is_terminal(pod) && pods::node_name(pod).is_some_and(|other| other != node));
+    match elsewhere.map(Object::name).collect::<Vec<_>>().as_slice() {
+        [] => "Volume is already exclusively attached to one node and can't be attached to another".into(),
+        names => format!("Volume is already used by pod(s) {}", names.join(", ")),
+    }
+}
+
 fn attach(world: &World, disk: Disk<'_>, node: &str, users: &[&Pod], plan: &mut Plan) {
     let name = disk.volume.name();
     let mut attachments = world.find::<VolumeAttachment>(Term::Attaches(name));
     if !disk.is_shareable() && attachments.any(|other| other.spec.node_name != node) {
-        let why = "Volume is already exclusively attached to one node and can't be attached to another";
-        let message = format!("Multi-Attach error for volume {name:?} {why}");
+        let message = format!("Multi-Attach error for volume {name:?} {}", why_taken(world, disk, node));
         return users.iter().for_each(|pod| plan.warning(*pod, "FailedAttachVolume", &message));
     }
     let spec = json!({"attacher": disk.driver, "nodeName": node, "source": {"persistentVolumeName": name}});

@@ -141,9 +141,10 @@ fn bind(volume: &PersistentVolume, claim: &PersistentVolumeClaim, plan: &mut Pla
     let mut status = claim.status.clone().unwrap_or_default();
     let spec = volume.spec.as_ref();
     status.access_modes = spec.and_then(|spec| spec.access_modes.clone());
-    // Later changes of size are for a resizer to report.
+    // Later changes of size and class are for a resizer to report.
     if status.phase.replace("Bound".into()).as_deref() != Some("Bound") {
         status.capacity = spec.and_then(|spec| spec.capacity.clone());
+        status.current_volume_attributes_class_name = spec.and_then(|spec| spec.volume_attributes_class_name.clone());
     }
     plan.extend(Step::status(claim, claim.status.as_ref(), &status));
 }

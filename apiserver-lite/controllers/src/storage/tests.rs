@@ -113,6 +113,14 @@ fn an_ephemeral_claim_lives_as_long_as_its_pod() {
     assert_eq!(cluster.names(CLAIM).len(), 0);
 }
 
+#[test]
+fn a_bound_claim_shows_the_attributes_class_of_its_volume() {
+    let (mut cluster, fast) = (Cluster::default(), json!({"volumeAttributesClassName": "fast"}));
+    cluster.create(volume("disk", "1Gi", fast.clone()));
+    cluster.create(claim("data", fast));
+    assert_eq!(cluster.only(CLAIM)["status"]["currentVolumeAttributesClassName"], "fast");
+}
+
 const ATTACHMENT: &str = "VolumeAttachment";
 const DISK: &str = "kubernetes.io/csi/d^h";
 
@@ -171,6 +179,17 @@ fn a_volume_moves_once_its_node_has_unmounted_it_or_is_given_up() {
         assert_eq!(attached_nodes(&cluster), ["node-2"], "ending {index}");
         assert!(cluster.list("Node").all(|node| node["status"]["volumesAttached"].is_null()));
     }
+}
+
+#[test]
+fn a_disk_is_detached_though_its_volume_was_deleted_first() {
+    let mut cluster = contending("ReadWriteOnce");
+    cluster.delete(VOLUME, "disk", "Background");
+    cluster.patch(VOLUME, "disk", json!({"metadata": {"finalizers": null}}));
+    assert!(cluster.names(VOLUME).is_empty());
+    assert_eq!(attached_nodes(&cluster), ["node-1"], "the node still uses it");
+    cluster.patch("Node", "node-1", json!({"status": {"volumesInUse": null}}));
+    assert!(attached_nodes(&cluster).is_empty());
 }
 
 #[test]

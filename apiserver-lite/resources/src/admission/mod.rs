@@ -9,6 +9,7 @@ mod standards;
 
 use serde_json::{Value, json};
 
+pub use pod_security::audit_annotations;
 pub(crate) use pod_security::validate_labels as validate_security_labels;
 
 use crate::access::forbid;
@@ -108,10 +109,7 @@ pub fn validate(request: &Request, object: Option<&Value>, cluster: &dyn Cluster
         (("priorityclasses.scheduling.k8s.io", None, _), Some(class)) => classes::check_only_default(class, cluster)?,
         _ => {}
     }
-    match object {
-        Some(object) if request.operation != Delete => pod_security::validate(request, object, cluster),
-        _ => Ok(Vec::new()),
-    }
+    object.map_or(Ok(Vec::new()), |object| pod_security::validate(request, object, cluster))
 }
 
 fn require_live_namespace(request: &Request, cluster: &dyn Cluster) -> Result<(), Denied> {

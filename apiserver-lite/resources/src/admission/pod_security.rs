@@ -1,6 +1,7 @@
 //! Pod Security admission: a namespace's labels choose the standard that its pods are held to.
 
 use std::fmt;
+use std::sync::Arc;
 
 use itertools::Itertools;
 use serde_json::Value;
@@ -15,6 +16,7 @@ use crate::{Cluster, Denied, Subresource};
 
 const PREFIX: &str = "pod-security.kubernetes.io/";
 const LATEST: u32 = u32::MAX;
+const UNLABELLED: Standard = Standard { level: Level::Privileged, minor: LATEST };
 
 /// A level as it stood in one minor release.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,7 +30,7 @@ fn parse_version(text: &str) -> Option<u32> {
 }
 
 impl Standard {
-    /// `mode` is `enforce` or `warn`. A label that cannot be read fails closed.
+    /// `mode` is `enforce`, `warn` or `audit`. A label that cannot be read fails closed.
     fn labelled(namespace: &Value, mode: &str) -> Option<Self> {
         let level = Level::parse(namespace.label(&format!("{PREFIX}{mode}"))?).unwrap_or(Level::Restricted);
         let minor = namespace.label(&format!("{PREFIX}{mode}-version")).and_then(parse_version);
@@ -55,27 +57,62 @@ impl fmt::Display for Standard {
     }
 }
 
+/// The pod or the pod template that a write is judged by.
+struct Subject<'a> {
+    pod: &'a Value,
+    /// A template is never refused, though its pods may be.
+    is_template: bool,
+    namespace: Arc<Value>,
+}
+
+impl<'a> Subject<'a> {
+    fn of(request: &Request, object: &'a Value, cluster: &dyn Cluster) -> Option<Self> {
+        let old = request.old.unwrap_or(&NULL);
+        let (pod, is_template) = match request.action() {
+            (_, _, Operation::Delete) => return None,
+            ("pods", None | Some(Subresource::EphemeralContainers), _) if runs_something_new(object, old) => {
+                (object, false)
+            }
+            ("podtemplates", None, _) => (&object["template"], true),
+            ("cronjobs.batch", None, _) => (object.at("spec.jobTemplate.spec.template"), true),
+            (_, None, _) if !request.resource.custom && object.has("spec.template") => {
+                (object.at("spec.template"), true)
+            }
+            _ => return None,
+        };
+        Some(Self { pod, is_template, namespace: cluster.get("namespaces", "", request.namespace).unwrap_or_default() })
+    }
+
+    fn standard(&self, mode: &str) -> Option<Standard> {
+        Standard::labelled(&self.namespace, mode)
+    }
+
+    fn objection(&self, standard: Option<Standard>) -> Option<String> {
+        standard?.complaint(self.pod).map(|complaint| format!("would violate {complaint}"))
+    }
+}
+
 pub(super) fn validate(request: &Request, object: &Value, cluster: &dyn Cluster) -> Result<Vec<String>, Denied> {
-    let old = request.old.unwrap_or(&NULL);
-    let (pod, enforced) = match request.action() {
-        ("namespaces", None, Operation::Update) => return Ok(existing_pods(object, old, cluster)),
-        ("pods", None | Some(Subresource::EphemeralContainers), _) if runs_something_new(object, old) => (object, true),
-        ("podtemplates", None, _) => (&object["template"], false),
-        ("cronjobs.batch", None, _) => (object.at("spec.jobTemplate.spec.template"), false),
-        (_, None, _) if !request.resource.custom && object.has("spec.template") => (object.at("spec.template"), false),
-        _ => return Ok(Vec::new()),
-    };
-    let namespace = cluster.get("namespaces", "", request.namespace).unwrap_or_default();
-    let enforce = Standard::labelled(&namespace, "enforce");
-    if let Some(complaint) = enforce.filter(|_| enforced).and_then(|standard| standard.complaint(pod)) {
+    if let ("namespaces", None, Operation::Update) = request.action() {
+        return Ok(existing_pods(object, request.old.unwrap_or(&NULL), cluster));
+    }
+    let Some(subject) = Subject::of(request, object, cluster) else { return Ok(Vec::new()) };
+    let enforce = subject.standard("enforce");
+    if !subject.is_template
+        && let Some(complaint) = enforce.and_then(|standard| standard.complaint(subject.pod))
+    {
         return forbid(format!("violates {complaint}"));
     }
-    let warn = Standard::labelled(&namespace, "warn").or(enforce.filter(|_| !enforced));
-    Ok(warn
-        .and_then(|standard| standard.complaint(pod))
-        .map(|text| format!("would violate {text}"))
-        .into_iter()
-        .collect())
+    Ok(Vec::from_iter(subject.objection(subject.standard("warn").or(enforce.filter(|_| subject.is_template)))))
+}
+
+/// What the audit log says of a write, whether or not it is admitted: the standard that a pod is held to, and how a pod
+/// or a template falls short of the one that its namespace audits.
+pub fn audit_annotations(request: &Request, object: &Value, cluster: &dyn Cluster) -> Vec<(String, String)> {
+    let Some(subject) = Subject::of(request, object, cluster) else { return Vec::new() };
+    let enforced = (!subject.is_template).then(|| subject.standard("enforce").unwrap_or(UNLABELLED).to_string());
+    let notes = [("enforce-policy", enforced), ("audit-violations", subject.objection(subject.standard("audit")))];
+    notes.into_iter().filter_map(|(key, text)| Some((format!("{PREFIX}{key}"), text?))).collect()
 }
 
 /// A pod that predates its namespace's label may still have its labels and finalizers changed.

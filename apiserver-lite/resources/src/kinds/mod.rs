@@ -1,5 +1,6 @@
 //! What is particular to each built-in kind.
 
+pub(crate) mod admission_policy;
 pub mod api_service;
 pub(crate) mod apps;
 pub(crate) mod autoscaler;
@@ -9,6 +10,7 @@ pub(crate) mod config;
 pub mod definition;
 pub(crate) mod endpoints;
 pub(crate) mod event;
+pub(crate) mod flow_control;
 pub(crate) mod limits;
 pub(crate) mod namespace;
 pub(crate) mod networking;

@@ -36,12 +36,19 @@ pub(crate) static MUTATING: Rules = Rules {
 
 fn default(webhook: &mut Value) {
     webhook.fill("failurePolicy", "Fail");
-    webhook.fill("matchPolicy", "Equivalent");
-    webhook.fill("namespaceSelector", json!({}));
-    webhook.fill("objectSelector", json!({}));
     webhook.fill("timeoutSeconds", 10);
     webhook.at_mut("clientConfig.service").into_iter().for_each(|service| service.fill("port", 443));
-    webhook.items_mut("rules").iter_mut().for_each(|rule| rule.fill("scope", "*"));
+    default_matching(webhook, &["rules"]);
+}
+
+/// For the fields with which a webhook, an admission policy or its binding chooses requests.
+pub(super) fn default_matching(matching: &mut Value, rule_lists: &[&str]) {
+    matching.fill("matchPolicy", "Equivalent");
+    matching.fill("namespaceSelector", json!({}));
+    matching.fill("objectSelector", json!({}));
+    for list in rule_lists {
+        matching.items_mut(list).iter_mut().for_each(|rule| rule.fill("scope", "*"));
+    }
 }
 
 fn validate(configuration: &Field) {
@@ -52,21 +59,25 @@ fn validate(configuration: &Field) {
         if !name.is_empty() && name.str().split('.').count() < 3 {
             name.invalid("should be a domain with at least three segments separated by dots");
         }
-        webhook.each("rules").for_each(|entry| rule(&entry));
+        validate_matching(&webhook, &["rules"]);
         webhook.field("failurePolicy").one_of(&["Fail", "Ignore"]);
-        webhook.field("matchPolicy").one_of(&["Equivalent", "Exact"]);
         webhook.field("reinvocationPolicy").one_of(&["IfNeeded", "Never"]);
         // So every webhook may see a dry run.
         webhook.field("sideEffects").require_one_of(&["None", "NoneOnDryRun"]);
         if !(1..=30).contains(&webhook.int("timeoutSeconds")) {
             webhook.field("timeoutSeconds").invalid("the timeout value must be between 1 and 30 seconds");
         }
-        metadata::label_selector(&webhook.field("namespaceSelector"));
-        metadata::label_selector(&webhook.field("objectSelector"));
         client_config(&webhook.field("clientConfig"));
         review_versions(&webhook.field("admissionReviewVersions"));
-        conditions(&webhook.field("matchConditions"));
+        conditions(&webhook.field("matchConditions"), Expression::ADMISSION);
     }
+}
+
+pub(super) fn validate_matching(matching: &Field, rule_lists: &[&str]) {
+    rule_lists.iter().flat_map(|list| matching.each(list)).for_each(|entry| rule(&entry));
+    matching.field("matchPolicy").one_of(&["Equivalent", "Exact"]);
+    metadata::label_selector(&matching.field("namespaceSelector"));
+    metadata::label_selector(&matching.field("objectSelector"));
 }
 
 fn rule(rule: &Field) {
@@ -89,18 +100,18 @@ fn rule(rule: &Field) {
     }
 }
 
-fn conditions(list: &Field) {
+pub(super) fn conditions(list: &Field, inputs: &[&str]) {
     list.at_most_items(MAX_CONDITIONS);
     list.unique_by("name");
     for condition in list.each("").take(MAX_CONDITIONS) {
         condition.field("name").require_shaped(names::qualified_name);
-        let expression = condition.field("expression");
-        if expression.require()
-            && let Err(why) = Expression::compile(expression.str())
-        {
-            expression.invalid(format_args!("compilation failed: {why}"));
-        }
+        compiles(&condition.field("expression"), inputs);
     }
+}
+
+pub(super) fn compiles(expression: &Field, inputs: &[&str]) -> Option<Expression> {
+    let compiled = expression.require().then(|| Expression::compile(expression.str(), inputs))?;
+    compiled.inspect_err(|why| expression.invalid(format_args!("compilation failed: {why}"))).ok()
 }
 
 pub(crate) fn review_versions(list: &Field) {

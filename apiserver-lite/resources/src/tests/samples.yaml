@@ -475,3 +475,38 @@ webhooks:
     sideEffects: NoneOnDryRun
     clientConfig: {url: "https://127.0.0.1:8443/validate"}
     objectSelector: {matchLabels: {app: sample}}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: sample}
+spec:
+  paramKind: {apiVersion: v1, kind: ConfigMap}
+  matchConstraints: {resourceRules: [{operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}]}
+  matchConditions: [{name: named, expression: "request.name != ''"}]
+  variables: [{name: owner, expression: params.data.owner}]
+  validations: [{expression: "variables.owner != ''", messageExpression: "'no owner'", reason: Forbidden}]
+  auditAnnotations: [{key: owner, valueExpression: variables.owner}]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: sample}
+spec:
+  policyName: sample
+  paramRef: {name: sample, parameterNotFoundAction: Deny}
+  matchResources: {objectSelector: {matchLabels: {app: sample}}}
+  validationActions: [Deny, Audit]
+---
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: FlowSchema
+metadata: {name: sample}
+spec:
+  priorityLevelConfiguration: {name: sample}
+  distinguisherMethod: {type: ByUser}
+  rules:
+    - subjects: [{kind: Group, group: {name: staff}}]
+      resourceRules: [{verbs: [list], apiGroups: [example.com], resources: [widgets], namespaces: ["*"]}]
+---
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: PriorityLevelConfiguration
+metadata: {name: sample}
+spec: {type: Limited, limited: {limitResponse: {type: Queue, queuing: {queues: 16}}}}

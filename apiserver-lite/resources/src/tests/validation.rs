@@ -91,6 +91,26 @@ fn a_faulty_object_is_refused_with_the_path_to_its_fault() {
 }
 
 #[test]
+fn an_autoscaler_has_only_metrics_that_can_be_followed() {
+    let with =
+        |metric: &str| patched(&sample("HorizontalPodAutoscaler"), &format!("{{spec: {{metrics: [{{{metric}}}]}}}}"));
+    for (kind, field, amounts, fault) in [
+        ("Pods", "pods", "value: 1", "pods.target.averageValue: Required"),
+        ("External", "external", "value: 1, averageValue: 1", "external.target.value: Forbidden"),
+        ("External", "external", "averageUtilization: 1", "external.target.averageValue: Required"),
+        ("Object", "object", "value: 1", "object.describedObject.kind: Required"),
+        ("Resource", "resource", "value: 1", "resource.target.averageUtilization: Required"),
+        ("Resource", "resource", "averageValue: 1, averageUtilization: 1", "resource.target.averageValue: Forbidden"),
+        ("ContainerResource", "containerResource", "averageValue: 1", "containerResource.container: Required"),
+    ] {
+        let name = if kind.ends_with("Resource") { "name: cpu" } else { "metric: {name: hits}" };
+        let faulty = with(&format!("type: {kind}, {field}: {{{name}, target: {{type: Value, {amounts}}}}}"));
+        assert_refused(create(faulty.clone()), fault);
+        update(&decoded(faulty), "{metadata: {labels: {stored: earlier}}}", None).unwrap();
+    }
+}
+
+#[test]
 fn data_is_limited_to_a_mebibyte() {
     let mut map = sample("ConfigMap");
     map.set("data.big", "x".repeat(1 << 20));

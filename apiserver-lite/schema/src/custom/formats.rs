@@ -7,6 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use keelson_conventions::names;
 use regex::Regex;
 
+use super::url::Url;
 use crate::normalize::BASE64;
 
 /// A format that is not known constrains nothing.
@@ -34,20 +35,31 @@ pub(super) fn conforms(format: &str, text: &str) -> bool {
         "mac" => {
             hex_groups(':', &[2; 6]) || hex_groups('-', &[2; 6]) || hex_groups(':', &[2; 8]) || hex_groups('.', &[4; 3])
         }
-        "uri" => is_url(text),
+        "uri" => Url::parse(text).is_some(),
         "uuid" | "uuid3" | "uuid4" | "uuid5" => hex_groups('-', &[8, 4, 4, 4, 12]) || hex_groups('-', &[32]),
         _ => true,
     }
 }
 
-/// An absolute URL or an absolute path.
-pub(super) fn is_url(text: &str) -> bool {
-    let is_scheme = |scheme: &str| {
-        scheme.starts_with(|first: char| first.is_ascii_alphabetic())
-            && scheme.chars().all(|next| next.is_ascii_alphanumeric() || "+-.".contains(next))
-    };
-    !text.contains(char::is_control)
-        && (text.starts_with('/') || text.split_once(':').is_some_and(|(scheme, _)| is_scheme(scheme)))
+/// What a format of CEL's library has against a text. `None` if there is no format of that name.
+pub(super) fn complaints(format: &str, text: &str) -> Option<Vec<String>> {
+    // What `generateName` holds may end with a dash.
+    let completed =
+        || text.strip_suffix('-').filter(|stem| !stem.is_empty()).map_or(text.into(), |stem| format!("{stem}a"));
+    Some(match format {
+        "dns1035Label" => names::dns_1035_label(text),
+        "dns1123Label" => names::dns_label(text),
+        "dns1123Subdomain" => names::dns_subdomain(text),
+        "dns1035LabelPrefix" | "dns1123LabelPrefix" | "dns1123SubdomainPrefix" => {
+            complaints(format.trim_end_matches("Prefix"), &completed())?
+        }
+        "labelValue" => names::label_value(text),
+        "qualifiedName" => names::qualified_name(text),
+        "byte" | "date" | "datetime" | "uri" | "uuid" => {
+            Vec::from_iter((!conforms(format, text)).then(|| format!("invalid {format}")))
+        }
+        _ => return None,
+    })
 }
 
 /// As in `1h30m` or `-1.5s`.
@@ -75,6 +87,12 @@ pub(super) fn pattern(text: &str) -> Result<Regex, regex::Error> {
                 Some('D') => translated.push_str("[^0-9]"),
                 Some('w') => translated.push_str("[0-9A-Za-z_]"),
                 Some('W') => translated.push_str("[^0-9A-Za-z_]"),
+                Some('s') => translated.push_str(r"[\t\n\f\r ]"),
+                Some('S') => translated.push_str(r"[^\t\n\f\r ]"),
+                Some(class @ ('p' | 'P' | 'x')) if characters.peek() == Some(&'{') => {
+                    translated.extend(['\\', class]);
+                    translated.extend(characters.by_ref().take_while(|&next| next != '}').chain(['}']));
+                }
                 Some(literal @ ('<' | '>')) => translated.push(literal),
                 escaped => translated.extend(['\\'].into_iter().chain(escaped)),
             },
@@ -91,7 +109,7 @@ pub(super) fn pattern(text: &str) -> Result<Regex, regex::Error> {
             // Inside a class these are set operators here, and plain characters in Go.
             '[' | '&' | '~' if in_class => translated.extend(['\\', character]),
             // So is a brace that starts no repetition.
-            '{' if !characters.peek().is_some_and(char::is_ascii_alphanumeric) => translated.push_str("\\{"),
+            '{' if !is_repetition(characters.clone()) => translated.push_str("\\{"),
             _ => {
                 in_class &= character != ']';
                 translated.push(character);
@@ -99,6 +117,12 @@ pub(super) fn pattern(text: &str) -> Result<Regex, regex::Error> {
         }
     }
     Regex::new(&translated)
+}
+
+/// Whether what follows a brace is as in `2}`, `2,}` or `2,5}`.
+fn is_repetition(rest: impl Iterator<Item = char> + Clone) -> bool {
+    rest.clone().next().is_some_and(|first| first.is_ascii_digit())
+        && rest.clone().find(|next| !next.is_ascii_digit() && *next != ',') == Some('}')
 }
 
 #[cfg(test)]
@@ -113,6 +137,7 @@ mod tests {
             (r"^[[a]+$", "[a", "b"),
             (r"^[[:alpha:]&]$", "&", "1"),
             (r"^\<{.*}$", "<{a}", "a"),
+            (r"^{name}a{1,2}\S$", "{name}aa\u{a0}", "{name}aa "),
             (r"^\p{L}{2}$", "éé", "1"),
         ];
         for (text, good, bad) in cases {

@@ -1,3 +1,5 @@
+mod functions;
+
 use serde_json::json;
 
 use super::*;
@@ -5,10 +7,14 @@ use crate::{Schema, Writer};
 
 const RULES: &str = "x-kubernetes-validations";
 
-fn compiled(spec: Value) -> Result<Schema, Vec<Violation>> {
+fn definition(spec: Value) -> Value {
     let version =
         json!({"name": "v1", "schema": {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}});
-    Schema::custom(&json!({"spec": {"group": "example.com", "names": {"kind": "Widget"}, "versions": [version]}}), "v1")
+    json!({"spec": {"group": "example.com", "names": {"kind": "Widget"}, "versions": [version]}})
+}
+
+fn compiled(spec: Value) -> Result<Schema, Vec<Violation>> {
+    Schema::custom(&definition(spec), "v1")
 }
 
 fn widget(spec: Value) -> Value {
@@ -138,17 +144,78 @@ fn rules_have_the_functions_and_spellings_of_kubernetes() {
         "url('https://a.example:8/b').getHostname() == 'a.example' && 'a12'.find('[0-9]+') == '12' && 'a'.matches('^a$')",
         r"'a-b'.matches(r'^[\w-]{1,253}$') && !matches('é', r'\w') && ''.matches('^$')",
         "type(self.namespace) == string && size(self.list) == 2",
+        "!format.dns1123Label().validate(self.namespace).hasValue() && format.qualifiedName().validate('a b').value().size() > 0",
+        "!format.named('dns1035LabelPrefix').value().validate('a-').hasValue() && !format.named('other').hasValue()",
+        "url('https://a.example/?b=1&b=%32').getQuery() == {'b': ['1', '2']} && url('file:///a').getQuery() == {}",
+        "ip('2001:db8::1').isGlobalUnicast() && ip('169.254.0.1').isLinkLocalUnicast() && ip('ff02::1').isLinkLocalMulticast()",
+        "string(cidr('10.1.0.0/8').masked()) == '10.0.0.0/8' && string(ip('::1')) == '::1' && string('a') + string(1) == 'a1'",
+        "duration(self.wait) == self.wait && timestamp(timestamp('2024-01-01T00:00:00Z')) < timestamp('2025-01-01T00:00:00Z')",
+        "self.wait.getSeconds() == 90 && duration('2h1s').getHours() == 2 && self.list.last().value() == 2",
+        "self.list.map(n, [n]).all(l, l[0] in self.list) && self.?namespace.optMap(n, n.size()).value() < 1.5",
     ] {
         let schema = json!({"type": "object", "properties": properties, RULES: [{"rule": rule}]});
+        assert_eq!(Schema::faults(&definition(schema.clone())), []);
         assert_eq!(complaints(schema, json!({"a-b": 2, "namespace": "n", "list": [1, 2], "wait": "1m30s"}), None), "");
     }
+}
+
+#[test]
+fn sets_and_keyed_lists_are_equal_in_any_order() {
+    let list = |sort| json!({"type": "array", "items": {"type": "integer"}, "x-kubernetes-list-type": sort});
+    let properties = json!({"set": list("set"), "atomic": list("atomic"), "keyed": keyed_list()});
+    let schema = json!({"type": "object", "properties": properties, RULES: [{"rule": "self == oldSelf"}]});
+    let old = json!({"set": [1, 2], "atomic": [1, 2], "keyed": [{"k": "a"}, {"k": "b"}]});
+    for (field, value, is_equal) in [
+        ("set", json!([2, 1]), true),
+        ("keyed", json!([{"k": "b"}, {"k": "a"}]), true),
+        ("set", json!([2, 3]), false),
+        ("atomic", json!([2, 1]), false),
+    ] {
+        let mut new = old.clone();
+        new[field] = value;
+        assert_eq!(complaints(schema.clone(), new.clone(), Some(old.clone())).is_empty(), is_equal, "{new}");
+    }
+}
+
+#[test]
+fn a_rule_that_cannot_mean_what_it_says_refuses_a_new_definition_only() {
+    let item = json!({"type": "object", "properties": {"n": {"type": "integer"}}});
+    let properties = json!({"n": {"type": "integer"}, "list": {"type": "array", "items": item}});
+    let with = |rule: Value| json!({"type": "object", "properties": properties, RULES: [rule]});
+    let paired = json!({"type": "array", "items": {"type": "string", RULES: [{"rule": "self == oldSelf"}]}});
+    for (schema, wanted) in [
+        (with(json!({"rule": "self.n == true"})), "no matching overload for '_==_' applied to '(int, bool)'"),
+        (with(json!({"rule": "self.list.all(i, i.n > 'a')"})), "applied to '(int, string)'"),
+        (with(json!({"rule": "self.list.exists(i, i.m > 0)"})), "undefined field 'm'"),
+        (with(json!({"rule": "self.list[0].n.m > 0"})), "type 'int' does not support field selection"),
+        (with(json!({"rule": "n > 0"})), "undeclared reference to 'n'"),
+        (with(json!({"rule": "self.n + 1"})), "must evaluate to a bool"),
+        (with(json!({"rule": "'a'.matches('(')"})), "invalid matches argument"),
+        (with(json!({"rule": "true", "messageExpression": "self.n"})), "must evaluate to a string"),
+        (with(json!({"rule": "true", "fieldPath": ".m"})), "must be a valid path"),
+        (with(json!({"rule": "true", "reason": "Bad"})), "reason: Unsupported value"),
+        (with(json!({"rule": "true", "optionalOldSelf": true})), "may not be set if oldSelf is not used"),
+        (paired, "oldSelf cannot be used on the uncorrelatable portion"),
+    ] {
+        let faults = Schema::faults(&definition(schema.clone()));
+        assert!(faults.iter().any(|fault| fault.to_string().contains(wanted)), "{wanted}: {faults:?}");
+        assert!(compiled(schema).is_ok());
+    }
+}
+
+#[test]
+fn a_field_path_tells_keys_from_properties() {
+    let properties = json!({"a.b": {"type": "object", "additionalProperties": {"type": "string"}}});
+    let rule = json!({"rule": "false", "fieldPath": "['a.b'].key", "reason": "FieldValueRequired", "message": "no"});
+    let schema = json!({"type": "object", "properties": properties, RULES: [rule]});
+    assert_eq!(complaints(schema, json!({}), None), "spec.a.b[key]: Required value: no");
 }
 
 #[test]
 fn the_deepest_rule_that_compiles_runs_on_an_ordinary_stack() {
     let schema = |terms| json!({"type": "integer", RULES: [{"rule": format!("self{} > 0", "+1".repeat(terms))}]});
     let deepest = (1..60).rev().find(|&terms| compiled(schema(terms)).is_ok()).unwrap();
-    assert!(deepest > 40);
+    assert!(deepest > 40 && Schema::faults(&definition(schema(deepest))).is_empty());
     assert_eq!(complaints(schema(deepest), json!(1), None), "");
 }
 

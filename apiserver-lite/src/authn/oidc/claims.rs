@@ -64,7 +64,7 @@ fn texts(value: Value) -> anyhow::Result<Vec<String>> {
 
 impl Compiled {
     fn of(&self, variable: &str, value: &Value) -> anyhow::Result<Value> {
-        self.expression.evaluate(&[(variable, value)]).map_err(anyhow::Error::msg)
+        self.0.evaluate(&[(variable, value)]).map_err(anyhow::Error::msg)
     }
 }
 

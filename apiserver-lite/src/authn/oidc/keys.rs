@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use http::{HeaderMap, Uri};
 use jsonwebtoken::{Algorithm, DecodingKey, Header, Validation};
 use parking_lot::Mutex;
@@ -103,11 +104,16 @@ impl Keys {
 impl Key {
     /// From a JSON Web Key. One of another type or purpose is skipped.
     fn parse(key: &Value) -> Option<Self> {
+        // Providers written in Java put a zero before a number to keep it positive, which ring does not take.
+        let number = |field: &str| {
+            let bytes = BASE64_URL_SAFE_NO_PAD.decode(key[field].text().trim_end_matches('=')).ok()?;
+            Some(bytes.into_iter().skip_while(|byte| *byte == 0).collect::<Vec<_>>())
+        };
         let public = match (key["kty"].text(), key["use"].text()) {
-            ("RSA", "" | "sig") => DecodingKey::from_rsa_components(key["n"].text(), key["e"].text()),
-            ("EC", "" | "sig") => DecodingKey::from_ec_components(key["x"].text(), key["y"].text()),
+            ("RSA", "" | "sig") => DecodingKey::from_rsa_raw_components(&number("n")?, &number("e")?),
+            ("EC", "" | "sig") => DecodingKey::from_ec_components(key["x"].text(), key["y"].text()).ok()?,
             _ => return None,
         };
-        Some(Self { id: key["kid"].as_str().map(str::to_owned), public: public.ok()? })
+        Some(Self { id: key["kid"].as_str().map(str::to_owned), public })
     }
 }

@@ -18,7 +18,7 @@ const ALGORITHMS: [Algorithm; 8] = [ES256, ES384, PS256, PS384, PS512, RS256, RS
 pub(crate) struct Options {
     /// An AuthenticationConfiguration that lists OpenID Connect providers, in place of the --oidc-* flags
     #[arg(long, conflicts_with = "oidc_issuer_url")]
-    authentication_config: Option<PathBuf>,
+    pub(crate) authentication_config: Option<PathBuf>,
     /// HTTPS address of an OpenID Connect provider whose tokens are accepted
     #[arg(long, requires = "oidc_client_id")]
     oidc_issuer_url: Option<String>,
@@ -68,7 +68,7 @@ pub(super) struct Settings {
     pub(super) user_validation_rules: Vec<Rule>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub(super) struct Issuer {
     pub(super) url: String,
@@ -113,17 +113,14 @@ pub(super) struct Extra {
     pub(super) value_expression: Compiled,
 }
 
-pub(super) struct Compiled {
-    pub(super) expression: Expression,
-    text: String,
-}
+pub(super) struct Compiled(pub(super) Expression);
 
 impl<'de> Deserialize<'de> for Compiled {
     fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
         let text = String::deserialize(source)?;
-        let expression =
-            Expression::compile(&text).map_err(|why| D::Error::custom(format!("cannot compile {text:?}: {why}")))?;
-        Ok(Self { expression, text })
+        let expression = Expression::compile(&text, &["claims", "user"])
+            .map_err(|why| D::Error::custom(format!("cannot compile {text:?}: {why}")))?;
+        Ok(Self(expression))
     }
 }
 
@@ -171,7 +168,7 @@ impl Options {
     }
 }
 
-fn parse(document: &Value) -> anyhow::Result<Vec<Settings>> {
+pub(super) fn parse(document: &Value) -> anyhow::Result<Vec<Settings>> {
     let is_configuration = document["apiVersion"].text().starts_with("apiserver.config.k8s.io/");
     ensure!(
         is_configuration && document["kind"] == "AuthenticationConfiguration",
@@ -207,8 +204,8 @@ impl Settings {
         let named_by = mappings.username.expression.as_ref();
         let rules = claim_rules.iter().flat_map(|rule| &rule.expression);
         let mut expressions = rules.chain(named_by).chain(mappings.extra.iter().map(|extra| &extra.value_expression));
-        let by_address = named_by.is_some_and(|name| name.text.contains("claims.email"));
-        let is_verified = expressions.any(|expression| expression.text.contains("email_verified"));
+        let by_address = named_by.is_some_and(|name| name.0.text().contains("claims.email"));
+        let is_verified = expressions.any(|expression| expression.0.text().contains("email_verified"));
         ensure!(is_verified || !by_address, "a username from claims.email needs a rule on claims.email_verified");
         Ok(())
     }

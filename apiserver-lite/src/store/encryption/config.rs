@@ -2,10 +2,13 @@
 
 use anyhow::{Context, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use ring::aead::{AES_128_GCM, AES_256_GCM, LessSafeKey, UnboundKey};
+use ring::{
+    aead::{AES_128_GCM, AES_256_GCM, LessSafeKey, UnboundKey},
+    digest::{SHA256, digest},
+};
 use serde_json::Value;
 
-use super::{Cipher, Encryption, Rule, covers};
+use super::{Cipher, Encryption, Rule, Secret, covers};
 use crate::json::Json;
 
 const API_VERSION: &str = "apiserver.config.k8s.io/v1";
@@ -23,7 +26,7 @@ pub(super) fn parse(file: &[u8]) -> anyhow::Result<Encryption> {
             bail!("the resource {pattern:?} would have no effect, as {earlier:?} comes before it");
         }
     }
-    Ok(Encryption { rules })
+    Ok(Encryption { rules: rules.into() })
 }
 
 fn rule(entry: &Value) -> anyhow::Result<Rule> {
@@ -62,7 +65,8 @@ fn key(entry: &Value) -> anyhow::Result<Cipher> {
     let algorithm = if secret.len() == AES_128_GCM.key_len() { &AES_128_GCM } else { &AES_256_GCM };
     let key = UnboundKey::new(algorithm, &secret)
         .map_err(|_| anyhow!("the secret of {name:?} has {} bytes, and must have 16 or 32", secret.len()))?;
-    Ok(Cipher::AesGcm { prefix: format!("k8s:enc:aesgcm:v1:{name}:").into(), key: Box::new(LessSafeKey::new(key)) })
+    let key = Box::new(Secret { key: LessSafeKey::new(key), fingerprint: digest(&SHA256, &secret) });
+    Ok(Cipher::AesGcm { prefix: format!("k8s:enc:aesgcm:v1:{name}:").into(), key })
 }
 
 /// Reads each item of a list that must have some.

@@ -7,9 +7,11 @@ mod config;
 
 use std::{borrow::Cow, fs, path::Path};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
+use parking_lot::RwLock;
 use ring::{
     aead::{Aad, LessSafeKey, NONCE_LEN, Nonce},
+    digest::Digest,
     rand::{SecureRandom, SystemRandom},
 };
 
@@ -20,7 +22,7 @@ const SEALED: &[u8] = b"k8s:enc:";
 /// By default nothing is encrypted.
 #[derive(Default)]
 pub(crate) struct Encryption {
-    rules: Vec<Rule>,
+    rules: RwLock<Vec<Rule>>,
 }
 
 struct Rule {
@@ -30,9 +32,21 @@ struct Rule {
     ciphers: Vec<Cipher>,
 }
 
+#[derive(PartialEq)]
 enum Cipher {
     Identity,
-    AesGcm { prefix: Vec<u8>, key: Box<LessSafeKey> },
+    AesGcm { prefix: Vec<u8>, key: Box<Secret> },
+}
+
+struct Secret {
+    key: LessSafeKey,
+    fingerprint: Digest,
+}
+
+impl PartialEq for Secret {
+    fn eq(&self, other: &Self) -> bool {
+        self.fingerprint.as_ref() == other.fingerprint.as_ref()
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -72,12 +86,34 @@ impl Encryption {
     }
 
     pub(super) fn has_keys(&self) -> bool {
-        self.rules.iter().flat_map(|rule| &rule.ciphers).any(|cipher| !matches!(cipher, Cipher::Identity))
+        self.rules.read().iter().flat_map(|rule| &rule.ciphers).any(|cipher| !matches!(cipher, Cipher::Identity))
     }
 
-    fn ciphers(&self, collection: &str) -> &[Cipher] {
-        let applies = |rule: &&Rule| rule.resources.iter().any(|pattern| covers(pattern, collection));
-        self.rules.iter().find(applies).map_or(&[Cipher::Identity], |rule| &rule.ciphers)
+    /// A changed file, if it can read what is being written now.
+    pub(crate) fn successor(&self, file: &[u8]) -> anyhow::Result<Self> {
+        let mut successor = config::parse(file)?;
+        for (resource, old, new) in compared(&self.rules.read(), successor.rules.get_mut()) {
+            match old.first().filter(|writer| !new.contains(writer)) {
+                Some(Cipher::Identity) => {
+                    bail!("{resource} are not encrypted yet; add `identity: {{}}` as the last provider")
+                }
+                Some(Cipher::AesGcm { prefix, .. }) => {
+                    bail!("{resource} are encrypted with the key {:?}, which is missing or changed", key_name(prefix))
+                }
+                None => {}
+            }
+        }
+        Ok(successor)
+    }
+
+    /// Whether a successor can read all that this one can.
+    pub(crate) fn is_kept_by(&self, successor: &Self) -> bool {
+        let (old, new) = (self.rules.read(), successor.rules.read());
+        compared(&old, &new).all(|(_, old, new)| old.iter().all(|cipher| new.contains(cipher)))
+    }
+
+    pub(crate) fn replace(&self, successor: Self) {
+        *self.rules.write() = successor.rules.into_inner();
     }
 
     pub(crate) fn seal<'a>(
@@ -86,14 +122,19 @@ impl Encryption {
         key: &Key,
         json: &'a [u8],
     ) -> Result<Cow<'a, [u8]>, EncryptionError> {
-        let Some(Cipher::AesGcm { prefix, key: secret }) = self.ciphers(collection).first() else {
+        let rules = self.rules.read();
+        let Some(Cipher::AesGcm { prefix, key: secret }) = ciphers(&rules, collection).first() else {
             return Ok(json.into());
         };
         let (mut nonce, mut text) = ([0; NONCE_LEN], json.to_vec());
         SystemRandom::new()
             .fill(&mut nonce)
             .and_then(|()| {
-                secret.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), place(collection, key), &mut text)
+                secret.key.seal_in_place_append_tag(
+                    Nonce::assume_unique_for_key(nonce),
+                    place(collection, key),
+                    &mut text,
+                )
             })
             .map_err(|_| Fault::Sealing.of(collection, key))?;
         Ok([prefix.as_slice(), &nonce, &text].concat().into())
@@ -105,24 +146,23 @@ impl Encryption {
         key: &Key,
         stored: &'a [u8],
     ) -> Result<Opened<'a>, EncryptionError> {
-        let mut tried = false;
-        for (rank, cipher) in self.ciphers(collection).iter().enumerate() {
+        let (rules, mut tried) = (self.rules.read(), false);
+        for (rank, cipher) in ciphers(&rules, collection).iter().enumerate() {
             let json = match cipher {
                 Cipher::Identity => (!is_sealed(stored)).then_some(stored.into()),
                 Cipher::AesGcm { prefix, key: secret } => stored.strip_prefix(prefix.as_slice()).and_then(|sealed| {
                     tried = true;
-                    decrypt(secret, place(collection, key), sealed).map(Cow::Owned)
+                    decrypt(&secret.key, place(collection, key), sealed).map(Cow::Owned)
                 }),
             };
             if let Some(json) = json {
                 return Ok(Opened { json, stale: rank > 0 });
             }
         }
-        let name = || String::from_utf8_lossy(stored.split(|byte| *byte == b':').nth(4).unwrap_or_default()).into();
         let fault = match (is_sealed(stored), tried) {
             (false, _) => Fault::Plain,
-            (true, false) => Fault::MissingKey(name()),
-            (true, true) => Fault::WrongKey(name()),
+            (true, false) => Fault::MissingKey(key_name(stored)),
+            (true, true) => Fault::WrongKey(key_name(stored)),
         };
         Err(fault.of(collection, key))
     }
@@ -132,6 +172,21 @@ impl Fault {
     fn of(self, collection: &str, key: &Key) -> EncryptionError {
         EncryptionError { collection: collection.into(), key: key.clone(), fault: self }
     }
+}
+
+fn ciphers<'a>(rules: &'a [Rule], collection: &str) -> &'a [Cipher] {
+    let applies = |rule: &&Rule| rule.resources.iter().any(|pattern| covers(pattern, collection));
+    rules.iter().find(applies).map_or(&[Cipher::Identity], |rule| &rule.ciphers)
+}
+
+/// Each resource that either of two configurations names, with its ciphers in both. Any collection fares as one of them.
+fn compared<'a>(old: &'a [Rule], new: &'a [Rule]) -> impl Iterator<Item = (&'a String, &'a [Cipher], &'a [Cipher])> {
+    let patterns = old.iter().chain(new).flat_map(|rule| &rule.resources);
+    patterns.map(|pattern| (pattern, ciphers(old, pattern), ciphers(new, pattern)))
+}
+
+fn key_name(sealed: &[u8]) -> String {
+    String::from_utf8_lossy(sealed.split(|byte| *byte == b':').nth(4).unwrap_or_default()).into()
 }
 
 fn place(collection: &str, key: &Key) -> Aad<String> {

@@ -164,8 +164,8 @@ impl Etcd {
                 (true, None, None) => bail!("etcd deleted {}, which it never held", prefix.object(collection, &key)),
             };
             let change = Change { object, previous, deleted };
-            let signal = self.cache.write().apply(collection.into(), change, Instant::now());
-            signal.send_replace(());
+            let followers = self.cache.write().apply([(collection.into(), change)], Instant::now());
+            followers.wake();
         }
         if let Some((id, _)) = receipt {
             self.receipts.lock().entry(*id).and_modify(|landed| *landed = Some(position));

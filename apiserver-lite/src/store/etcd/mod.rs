@@ -91,6 +91,11 @@ impl Etcd {
         Ok((etcd, tasks, loaded.stale))
     }
 
+    /// The objects that are not encrypted as they would be now.
+    pub(super) async fn stale(&self) -> anyhow::Result<Objects> {
+        Ok(self.load().await.context("cannot read the store in etcd")?.stale)
+    }
+
     /// Refuses at once during a known outage, so that the client can go to another server.
     pub(super) async fn catch_up(&self) -> Result<(), Unreachable> {
         if !*self.in_step.borrow() {

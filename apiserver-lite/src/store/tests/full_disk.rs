@@ -46,7 +46,8 @@ async fn fill_and_free(place: &Place) {
             store = place.open().await;
         }
         assert_eq!(names(&store), acknowledged);
-        fs::remove_file(&ballast).unwrap();
+        // Removing it would free nothing while a process that another test is starting still has its descriptor.
+        File::create(&ballast).unwrap();
         acknowledged.push(create(&store, &format!("{:04}", acknowledged.len())).await.unwrap().key.name().into());
     }
     drop(store);

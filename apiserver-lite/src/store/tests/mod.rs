@@ -3,6 +3,8 @@
 #[path = "../../../tests/api/etcd.rs"]
 mod etcd;
 mod full_disk;
+#[path = "../../../tests/api/port.rs"]
+mod port;
 mod shared;
 mod suite;
 

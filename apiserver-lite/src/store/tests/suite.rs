@@ -21,6 +21,7 @@ on_both_stores! {
     of_racing_writers_exactly_one_wins,
     a_watcher_sees_each_change_once_and_in_order,
     a_key_is_rotated_by_restarting_and_a_wrong_one_changes_nothing,
+    a_key_is_rotated_while_the_store_is_open,
     a_backup_restores_to_either_store,
 }
 
@@ -80,6 +81,31 @@ async fn a_key_is_rotated_by_restarting_and_a_wrong_one_changes_nothing(place: P
     assert_eq!(names(&place.open_with(&[("two", 2)]).await.unwrap()), ["new", "old"]);
     place.open_with(&[("identity", 0), ("two", 2)]).await.unwrap();
     assert_eq!(place.open().await.get("secrets", "ns", "old").unwrap().value()["text"], "sesame");
+}
+
+async fn a_key_is_rotated_while_the_store_is_open(place: Place) {
+    let store = place.open().await;
+    let change = async |providers: &[(&str, u8)]| {
+        let changed = crate::reload::change_keys(&store, configuration(providers).into()).await;
+        changed.map_err(|error| error.to_string())
+    };
+    create(&store, "old").await.unwrap();
+    assert!(change(&[("one", 1)]).await.unwrap_err().contains("add `identity: {}`"));
+    change(&[("one", 1), ("identity", 0)]).await.unwrap();
+    let before = place.raw().await;
+    assert!(before.contains("k8s:enc:aesgcm:v1:one:") && !before.contains("sesame"));
+
+    for providers in [&[("one", 9)], &[("two", 2)], &[("identity", 0)]] {
+        assert!(change(providers).await.unwrap_err().contains(r#"secrets are encrypted with the key "one""#));
+        assert!(place.raw().await == before);
+    }
+
+    let (changed, created) = tokio::join!(change(&[("two", 2), ("one", 1)]), create(&store, "during"));
+    assert!(changed.is_ok() && created.is_ok());
+    change(&[("two", 2)]).await.unwrap();
+    create(&store, "new").await.unwrap();
+    drop(store);
+    assert_eq!(names(&place.open_with(&[("two", 2)]).await.unwrap()), ["during", "new", "old"]);
 }
 
 async fn a_backup_restores_to_either_store(place: Place) {

@@ -90,6 +90,10 @@ fn validate(spec: &Field) {
         version.invalid("apiVersion must specify API group");
     }
     spec.each("metrics").for_each(|each| metric(&each));
+    // Earlier releases stored what this refuses, and such an object must still be able to lose a finalizer.
+    if !spec.is_update() || spec.is_changed() {
+        spec.each("metrics").for_each(|each| usable_source(&each));
+    }
     for rules in [spec.field("behavior.scaleUp"), spec.field("behavior.scaleDown")] {
         rules.field("stabilizationWindowSeconds").between(0, 3600);
         rules.field("selectPolicy").one_of(&["Disabled", "Max", "Min"]);
@@ -115,12 +119,36 @@ fn metric(metric: &Field) {
             ["target.averageUtilization", "target.averageValue", "target.value"]
                 .iter()
                 .for_each(|path| source.field(path).positive());
-            if source.entries("target").iter().all(|(name, _)| *name == "type") {
-                source.field("target").required("must set either a target raw value or a target utilization");
-            }
         } else {
             source.required("must populate information for the given metric source");
         }
+    }
+}
+
+/// Each type of metric has its own amounts, and would ignore any other.
+fn usable_source(metric: &Field) {
+    let Some((kind, path)) = SOURCES.into_iter().find(|(kind, _)| metric.text("type") == *kind) else { return };
+    let Some(source) = metric.present(path) else { return };
+    let amounts = ["target.value", "target.averageValue", "target.averageUtilization"].map(|path| source.field(path));
+    let [value, average, utilization] = &amounts;
+    match (kind, value.is_set(), average.is_set(), utilization.is_set()) {
+        ("Pods", _, false, _) => average.required("must specify a positive target averageValue"),
+        ("Object" | "External", false, false, _) => average.required("must set either a target value or averageValue"),
+        ("External", true, true, _) => {
+            value.forbidden("may not set both a target value for metric and a per-pod target")
+        }
+        ("Resource" | "ContainerResource", _, false, false) => {
+            utilization.required("must set either a target raw value or a target utilization");
+        }
+        ("Resource" | "ContainerResource", _, true, true) => {
+            average.forbidden("may not set both a target raw value and a target utilization");
+        }
+        _ => {}
+    }
+    match kind {
+        "ContainerResource" => source.field("container").require_shaped(names::dns_label),
+        "Object" => source.require_all(&["describedObject.kind", "describedObject.name"]),
+        _ => {}
     }
 }
 
