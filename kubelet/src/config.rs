@@ -227,7 +227,7 @@ mod tests {
     pub(super) fn load(texts: &[&str], flags: &str) -> anyhow::Result<Parsed<Config>> {
         let file = |(at, text): (usize, &&str)| File { path: at.to_string().into(), bytes: text.as_bytes().into() };
         let mut files = texts.iter().enumerate().map(file);
-        Files { main: files.next(), drop_ins: files.collect() }.merge(&options(flags)?.flags)
+        Files { main: files.next(), drop_ins: files.collect(), folders: Vec::new() }.merge(&options(flags)?.flags)
     }
 
     #[test]

@@ -82,7 +82,7 @@ fn api_pods(kubelet: &Kubelet) -> BoxStream<'static, watcher::Event<Pod>> {
     let mut node = kubelet.node_object.subscribe();
     let registered = async move {
         let _ = node.wait_for(|node| node.metadata.uid.is_some()).await;
-        pods
+        pods.map(|event| event.modify(keelson_client::shrink))
     };
     registered.flatten_stream().boxed()
 }
@@ -264,7 +264,7 @@ impl Dispatcher {
                 allowed_sysctls: &kubelet.config().allowed_unsafe_sysctls,
                 has_apparmor: kubelet.has_apparmor,
             };
-            admission::admit(pod, &situation)
+            admission::admit(pod, &situation).map_err(|problem| kubelet.reword_lack_of_devices(problem))
         };
         let decision = against(&kubelet.node_object.borrow());
         let Some(client) = kubelet.client.clone().filter(|_| decision.is_err()) else { return decision };

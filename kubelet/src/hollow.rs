@@ -14,7 +14,6 @@ use futures::stream::{FuturesUnordered, StreamExt};
 use http::HeaderValue;
 use keelson_conventions::Quantity;
 use keelson_cri::{Runtime, v1};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use parking_lot::Mutex;
 use serde_json::json;
 
@@ -45,9 +44,7 @@ pub struct HollowOptions {
 /// Runs the nodes. It returns only if one fails.
 pub async fn hollow(options: HollowOptions) -> anyhow::Result<()> {
     let last = options.first.checked_add(options.nodes - 1).context("hollow nodes are numbered up to 65535")?;
-    // Each node keeps several watches open.
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).context("cannot raise the limit on open files")?;
+    keelson_process::raise_descriptor_limit();
     let client = keelson_client::connect(Some(&options.kubeconfig), "kubelet").await?;
     let runtime = Runtime::new(NOWHERE)?;
     let capacity = [

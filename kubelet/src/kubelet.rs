@@ -157,11 +157,14 @@ impl Kubelet {
             pods: &pods,
         };
         let (plugins, csi) = plugins::start(footing).await?;
-        let sources = Sources::new(client.clone());
+        let sources = Sources::new(client.clone(), node_object.subscribe());
         let processors = std::thread::available_parallelism().map_or(1, usize::from);
         Ok(Self {
             recorder: client.clone().map(|client| Recorder::new(client, "kubelet", Some(&node_name))),
-            volumes: Volumes::new(&root_dir, node.allocatable(), sources.clone(), csi),
+            volumes: match simulation {
+                Some(_) => Volumes::simulated(&root_dir, node.allocatable(), sources.clone()),
+                None => Volumes::new(&root_dir, node.allocatable(), sources.clone(), csi),
+            },
             services: Services::new(client.is_some()),
             metrics: Metrics::default(),
             pulls: PullQueue::new(config.pull_limit()),

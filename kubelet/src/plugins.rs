@@ -1,6 +1,7 @@
 //! The settings of CSI drivers, device plugins and exclusive CPUs, and where the kubelet meets them.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -68,6 +69,19 @@ impl Config {
         settings
     }
 
+    fn reserved_cpu_count(&self) -> usize {
+        let mut reserved = Resources::from_api(Some(&self.node.kube_reserved));
+        reserved += &Resources::from_api(Some(&self.node.system_reserved));
+        reserved.amount("cpu").value().try_into().unwrap_or(0)
+    }
+
+    /// Whether the reservations of `wanted` would have the static policy set other CPUs aside than it has.
+    pub(crate) fn would_move_reserved_cpus(&self, wanted: &Self) -> bool {
+        self.plugins.cpu_manager_policy == CpuPolicy::Static
+            && self.plugins.reserved_system_cpus.0.is_empty()
+            && self.reserved_cpu_count() != wanted.reserved_cpu_count()
+    }
+
     pub(crate) fn cpu_policy(&self) -> anyhow::Result<Option<StaticPolicy>> {
         let settings = &self.plugins;
         ensure!(
@@ -81,11 +95,9 @@ impl Config {
             );
             return Ok(None);
         }
-        let mut reserved = Resources::from_api(Some(&self.node.kube_reserved));
-        reserved += &Resources::from_api(Some(&self.node.system_reserved));
         let mut policy = StaticPolicy {
             reserved: settings.reserved_system_cpus.clone(),
-            reserved_count: reserved.amount("cpu").value().try_into().unwrap_or(0),
+            reserved_count: self.reserved_cpu_count(),
             reconcile_period: settings.cpu_manager_reconcile_period.0,
             ..StaticPolicy::default()
         };
@@ -135,8 +147,18 @@ impl Kubelet {
     pub(crate) async fn assign_devices_and_cpus(&self, pod: &Pod) -> Result<(), Problem> {
         self.plugins.assign(pod).await.map_err(|error| match error {
             Error::SplitsCore { .. } => Problem::new(SPLITS_CORE, error),
-            _ => Problem::new(UNEXPECTED, format!("Allocate failed due to {error}, which is unexpected")),
+            _ => unexpected(error),
         })
+    }
+
+    /// Upstream allocates devices before it counts resources, so a lack of them has the reason of a failed allocation.
+    pub(crate) fn reword_lack_of_devices(&self, problem: Problem) -> Problem {
+        match problem.reason.strip_prefix("OutOf").filter(|resource| self.plugins.provides(resource)) {
+            Some(name) => {
+                unexpected(format!("requested number of devices unavailable for {name}. {}", problem.message))
+            }
+            None => problem,
+        }
     }
 
     pub(crate) fn check_not_pinned(&self, pod: &Pod) -> Result<(), Problem> {
@@ -154,6 +176,10 @@ impl Kubelet {
     pub(crate) fn device_and_volume_changes(&self) -> BoxStream<'static, ()> {
         stream::select(self.plugins.changes(), self.volumes.changes()).boxed()
     }
+}
+
+fn unexpected(why: impl Display) -> Problem {
+    Problem::new(UNEXPECTED, format!("Allocate failed due to {why}, which is unexpected"))
 }
 
 /// Whether a step's failure ends the pod, where others are retried.

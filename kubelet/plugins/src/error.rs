@@ -12,7 +12,7 @@ pub enum Error {
     Call { plugin: String, cause: Failure },
     #[error("driver name {0} not found in the list of registered CSI drivers")]
     NoDriver(String),
-    #[error("the device plugin of {0} is not registered")]
+    #[error("the device plugin of {0} is not registered, or has not listed its devices yet")]
     NoPlugin(String),
     #[error("requested number of devices unavailable for {resource}. Requested: {requested}, Available: {available}")]
     NoDevices { resource: String, requested: usize, available: usize },
@@ -24,6 +24,8 @@ pub enum Error {
     Api { action: &'static str, cause: String },
     #[error("cannot {action} {}: {cause}", path.display())]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error("cannot read the machine's boot id: {0}")]
+    BootId(procfs::ProcError),
     #[error("{0}")]
     Invalid(String),
 }

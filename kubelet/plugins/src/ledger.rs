@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::cpus::CpuSet;
 use crate::error::{At, Error, Result};
-use crate::wire::devices::{Access, Device};
+use crate::wire::devices::{Access, Device, HEALTHY, UNHEALTHY};
 use crate::write_durably;
 
 const VERSION: u32 = 1;
@@ -23,6 +23,9 @@ const VERSION: u32 = 1;
 #[serde(default)]
 pub(crate) struct Book {
     version: u32,
+    /// The run of the machine in which the plugins said what is here.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    boot: String,
     /// By resource name, as last listed.
     pub devices: BTreeMap<String, Vec<Device>>,
     /// By pod uid and container name. Most pods hold nothing, and are not here.
@@ -68,6 +71,22 @@ impl<'a> Seat<'a> {
 }
 
 impl Book {
+    /// After a reboot, a device may have no driver yet, and its files may be gone or have other names. So containers
+    /// keep their devices, but cannot start before the plugin has been asked again.
+    pub(crate) fn enter_boot(&mut self, boot: String) {
+        if !self.boot.is_empty() && self.boot != boot {
+            self.devices.values_mut().flatten().for_each(|device| device.health = UNHEALTHY.into());
+            let holdings = self.pods.values_mut().flat_map(BTreeMap::values_mut);
+            holdings.flat_map(|holding| holding.devices.values_mut()).for_each(|grant| grant.access = None);
+        }
+        self.boot = boot;
+    }
+
+    pub(crate) fn healthy<'a>(&'a self, resource: &str) -> impl Iterator<Item = &'a String> + use<'a> {
+        let devices = self.devices.get(resource).into_iter().flatten();
+        devices.filter(|device| device.health == HEALTHY).map(|device| &device.id)
+    }
+
     pub(crate) fn holding(&self, seat: Seat<'_>) -> Option<&Holding> {
         self.pods.get(seat.uid())?.get(&seat.container.name)
     }
@@ -196,6 +215,19 @@ mod tests {
         let book: Book = from_json(json!({"pods": {"u": held}}));
         let left = Seat::all(&pod).map(|(seat, _)| CpuSet(book.inheritance(seat, |it| Some(&it.cpus.0))).to_string());
         assert_eq!(left.collect::<Vec<_>>(), ["", "1-3", "2-3", "2-4", "3-4"]);
+    }
+
+    #[test]
+    fn only_a_reboot_voids_what_the_plugins_have_said() {
+        for (earlier, is_kept) in [("", true), ("this", true), ("other", false)] {
+            let pods = json!({"u": {"c": {"devices": {"a/b": {"ids": ["x"], "access": {}}}}}});
+            let devices = json!({"a/b": [{"id": "x", "health": HEALTHY}]});
+            let mut book: Book = from_json(json!({"boot": earlier, "devices": devices, "pods": pods}));
+            book.enter_boot("this".into());
+            let grant = &book.pods["u"]["c"].devices["a/b"];
+            assert_eq!([grant.access.is_some(), book.healthy("a/b").count() == 1], [is_kept; 2], "{earlier}");
+            assert!(grant.ids.contains("x"));
+        }
     }
 
     #[tokio::test]

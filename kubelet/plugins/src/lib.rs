@@ -9,6 +9,7 @@
 mod cpus;
 mod csi;
 mod devices;
+mod equipment;
 mod error;
 mod files;
 mod ledger;
@@ -16,10 +17,13 @@ mod plugins;
 mod pod_resources;
 mod registry;
 pub mod rpc;
+#[cfg(test)]
+mod testing;
 pub mod wire;
 
 pub use cpus::{CpuSet, StaticPolicy, exclusive_cpus};
 pub use csi::{CONTROLLER_ATTACHES, Drivers};
+pub use equipment::Equipment;
 pub use error::Error;
 pub use files::write_durably;
 pub use plugins::{Host, Interface, Plugins};

@@ -1,6 +1,6 @@
 //! What the kubelet asks of all this, at each point of a pod's life.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,16 +8,16 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream, StreamExt};
 use k8s_openapi::api::core::v1::{Container, Node, NodeStatus, Pod, PodSpec};
 use keelson_conventions::Quantity;
-use keelson_cri::{Runtime, v1};
+use keelson_cri::Runtime;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 
 use crate::cpus::{Cpus, StaticPolicy, exclusive_cpus, keep_pinned, may_pin};
 use crate::devices::Devices;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ledger::{Book, Ledger, Seat};
 use crate::wire::devices::HEALTHY;
-use crate::{CpuSet, Drivers, files, pod_resources, registry};
+use crate::{CpuSet, Drivers, Equipment, files, pod_resources, registry};
 
 /// Something that the kubelet offers to other programs on its node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -53,6 +53,8 @@ struct Parts {
     drivers: Drivers,
     devices: Devices,
     cpus: Option<Arc<Cpus>>,
+    /// By pod uid. A pod's containers are created side by side, and each sees to it that the pod has its share.
+    turns: Mutex<HashMap<String, Arc<Mutex<()>>>>,
 }
 
 impl Plugins {
@@ -61,8 +63,12 @@ impl Plugins {
         let ledger = Arc::new(Ledger::open(host.root_dir.join("assignments.json"))?);
         let cpus = host.cpu_policy.clone().map(Cpus::of_machine).transpose()?.map(Arc::new);
         let (drivers, devices) = (Drivers::new(&host), Devices::new(ledger.clone(), host.patience));
-        let plugins = Self(Arc::new(Parts { host, ledger, drivers, devices, cpus }));
-        plugins.ledger().update(|book| take_back_all_but(&plugins.assignable_cpus(), book));
+        let plugins = Self(Arc::new(Parts { host, ledger, drivers, devices, cpus, turns: Mutex::default() }));
+        let boot = procfs::sys::kernel::random::boot_id().map_err(Error::BootId)?;
+        plugins.ledger().update(|book| {
+            book.enter_boot(boot.trim().into());
+            take_back_all_but(&plugins.assignable_cpus(), book)
+        });
         if let Some(cpus) = plugins.0.cpus.clone() {
             tokio::spawn(keep_pinned(cpus, plugins.0.ledger.clone(), plugins.0.host.runtime.clone()));
         }
@@ -80,8 +86,9 @@ impl Plugins {
         }
         let root = &self.0.host.root_dir;
         if self.offers(Interface::Csi) {
-            // Drivers' manifests mount this folder, and expect to find it.
-            run(files::create_folder(&root.join("plugins")).map(|()| self.drivers().clone().introduce_node()));
+            // Drivers' manifests mount these folders, and expect to find them.
+            let made = ["plugins", "pods"].iter().try_for_each(|name| files::create_folder(&root.join(name)));
+            run(made.map(|()| self.drivers().clone().introduce_node()));
         }
         if self.offers(Interface::DevicePlugin) {
             run(self.devices().clone().serve(root.join("device-plugins")));
@@ -100,20 +107,29 @@ impl Plugins {
 
     /// Gives the pod's containers their devices and exclusive CPUs. It may be cancelled and repeated.
     pub async fn assign(&self, pod: &Pod) -> Result<()> {
-        let mut holds_any = false;
-        for seat in Seat::all(pod).map(|(seat, _)| seat).collect::<Vec<_>>() {
-            if let Some((cpus, spec)) = self.0.cpus.as_ref().zip(pod.spec.as_ref())
-                && let count @ 1.. = exclusive_cpus(spec, seat.container)
-            {
-                self.assign_cpus(cpus, seat, count).await?;
-                holds_any = true;
-            }
-            for (resource, count) in self.devices().wanted(seat) {
-                Box::pin(self.devices().allocate(seat, &resource, count)).await?;
-                holds_any = true;
+        let mut needs = Vec::new();
+        for (seat, _) in Seat::all(pod) {
+            let pinning = pod.spec.as_ref().filter(|_| self.0.cpus.is_some());
+            let cpus = pinning.map_or(0, |spec| exclusive_cpus(spec, seat.container));
+            let devices = self.devices().wanted(seat);
+            if cpus > 0 || !devices.is_empty() {
+                needs.push((seat, cpus, devices));
             }
         }
-        if holds_any { self.ledger().save().await } else { Ok(()) }
+        if needs.is_empty() {
+            return Ok(());
+        }
+        let turn = self.0.turns.lock().await.entry(pod.metadata.uid.clone().unwrap_or_default()).or_default().clone();
+        let _turn = turn.lock().await;
+        for (seat, count, devices) in needs {
+            if let Some(cpus) = self.0.cpus.as_ref().filter(|_| count > 0) {
+                self.assign_cpus(cpus, seat, count).await?;
+            }
+            for (resource, count) in devices {
+                Box::pin(self.devices().allocate(seat, &resource, count)).await?;
+            }
+        }
+        self.ledger().save().await
     }
 
     async fn assign_cpus(&self, cpus: &Cpus, seat: Seat<'_>, count: usize) -> Result<()> {
@@ -127,28 +143,16 @@ impl Plugins {
         Ok(())
     }
 
-    /// Adds a container's devices and CPUs to the configuration of its next run.
-    pub async fn equip(&self, pod: &Pod, container: &Container, config: &mut v1::ContainerConfig) -> Result<()> {
-        // A pod that an earlier kubelet started under other settings may not have its share yet.
+    /// What a container holds. A pod from before a reboot, or from a kubelet with other settings, gets its share first.
+    pub async fn equipment(&self, pod: &Pod, container: &Container) -> Result<Equipment<'_>> {
         self.assign(pod).await?;
         let holding = self.ledger().read(|book| book.holding(Seat { pod, container }).cloned()).unwrap_or_default();
-        for (resource, grant) in holding.devices {
-            Box::pin(self.devices().hand_over(&resource, grant, config)).await?;
-        }
-        if let Some(cpus) = &self.0.cpus {
-            let resources = config.linux.get_or_insert_default().resources.get_or_insert_default();
-            if holding.cpus.0.is_empty() {
-                resources.cpuset_cpus = self.ledger().read(|book| cpus.shared(book)).to_string();
-            } else {
-                // The CPUs are the limit. A quota on top of them could only throttle it by mistake.
-                (resources.cpuset_cpus, resources.cpu_quota) = (holding.cpus.to_string(), -1);
-            }
-        }
-        Ok(())
+        Ok(Equipment { plugins: self, holding })
     }
 
     /// Frees what a pod held, once its containers have stopped.
     pub async fn release(&self, uid: &str) {
+        self.0.turns.lock().await.remove(uid);
         // A holding that stays on disk is harmless: the next kubelet finds that its pod is gone.
         if self.ledger().update(|book| book.pods.remove(uid).is_some())
             && let Err(error) = self.ledger().save().await
@@ -160,6 +164,11 @@ impl Plugins {
     /// The pods that hold something.
     pub fn pod_uids(&self) -> Vec<String> {
         self.ledger().read(|book| book.pods.keys().cloned().collect())
+    }
+
+    /// Whether a device plugin provides the resource, or lately did.
+    pub fn provides(&self, resource: &str) -> bool {
+        self.ledger().read(|book| book.devices.contains_key(resource))
     }
 
     /// Whether the static CPU policy applies to the pod, so that it cannot be resized.
@@ -193,6 +202,10 @@ impl Plugins {
         &self.0.devices
     }
 
+    pub(crate) fn cpus(&self) -> Option<&Cpus> {
+        self.0.cpus.as_deref()
+    }
+
     pub(crate) fn ledger(&self) -> &Ledger {
         &self.0.ledger
     }
@@ -202,7 +215,7 @@ impl Plugins {
     }
 
     pub(crate) fn assignable_cpus(&self) -> BTreeSet<u32> {
-        self.0.cpus.as_ref().map(|cpus| cpus.assignable()).unwrap_or_default()
+        self.cpus().map(Cpus::assignable).unwrap_or_default()
     }
 }
 

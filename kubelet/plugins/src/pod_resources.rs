@@ -16,11 +16,14 @@ use crate::wire::pod_resources::{
 };
 use crate::{Plugins, files};
 
+/// Older monitoring agents know only this. Its messages are those of `v1` with fewer fields.
+const OLD_LIST: &str = "/v1alpha1.PodResourcesLister/List";
+
 pub(crate) fn serve(folder: &Path, plugins: Plugins) -> Result<impl Future<Output = ()> + use<>> {
     Ok(rpc::serve(files::listen_in(folder)?, move |method, request| {
         let pods = plugins.active_pods();
         plugins.ledger().read(|book| match method {
-            List::METHOD => rpc::answer(request, |_: List| {
+            List::METHOD | OLD_LIST => rpc::answer(request, |_: List| {
                 ready(Ok(PodList { pods: pods.iter().map(|pod| of_pod(book, pod)).collect() }))
             }),
             Get::METHOD => rpc::answer(request, |Get { pod_name, pod_namespace }: Get| {
@@ -73,4 +76,44 @@ fn entry(resource: &str, id: &str, listed: Option<&Device>) -> ResourceDevices {
 
 fn ids(cpus: &BTreeSet<u32>) -> Vec<i64> {
     cpus.iter().copied().map(i64::from).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message;
+    use serde_json::json;
+
+    use super::*;
+    use crate::rpc::Peer;
+    use crate::testing::{Node, PATIENCE, RESOURCE, pod};
+
+    #[derive(Message)]
+    struct OldList {}
+
+    /// Leaves each pod as it came, so that the test can spell out the old field numbers.
+    #[derive(Message)]
+    struct OldPodList {
+        #[prost(bytes = "vec", repeated, tag = "1")]
+        pods: Vec<Vec<u8>>,
+    }
+
+    impl Call for OldList {
+        const METHOD: &'static str = "/v1alpha1.PodResourcesLister/List";
+        type Answer = OldPodList;
+    }
+
+    fn field(number: u8, content: impl AsRef<[u8]>) -> Vec<u8> {
+        [&[number << 3 | 2, content.as_ref().len() as u8], content.as_ref()].concat()
+    }
+
+    #[tokio::test]
+    async fn an_agent_that_knows_only_v1alpha1_learns_who_holds_which_device() {
+        let book = json!({"pods": {"u": {"app": {"devices": {RESOURCE: {"ids": ["x"]}}}}}});
+        let node = Node::start(book, &[pod(&[("init", 0)], &[("app", 1)])]);
+        let kubelet = Peer::new(&node.root.path().join("pod-resources/kubelet.sock"), PATIENCE).unwrap();
+        let devices = [field(1, RESOURCE), field(2, "x")].concat();
+        let container = [field(1, "app"), field(2, devices)].concat();
+        let expected = [field(1, "p"), field(2, "ns"), field(3, container)].concat();
+        assert_eq!(kubelet.call(OldList {}).await.unwrap().pods, [expected]);
+    }
 }

@@ -11,7 +11,6 @@ use keelson_client::Backoff;
 use tokio_util::task::AbortOnDropHandle;
 use walkdir::WalkDir;
 
-use crate::csi::Registration;
 use crate::error::{At, Error, Result};
 use crate::rpc::Peer;
 use crate::wire::devices;
@@ -29,6 +28,9 @@ struct Socket {
     inode: u64,
     made: (i64, i64),
 }
+
+/// Keeps a plugin registered until it is dropped.
+type Registration = Box<dyn Send>;
 
 pub(crate) fn watch(folder: PathBuf, plugins: Plugins) -> Result<impl Future<Output = ()>> {
     files::create_folder(&folder)?;
@@ -87,7 +89,7 @@ async fn keep_registered(socket: PathBuf, plugins: Plugins) {
     std::future::pending().await
 }
 
-async fn introduce(socket: &Path, plugins: &Plugins) -> Result<Option<Registration>> {
+async fn introduce(socket: &Path, plugins: &Plugins) -> Result<Registration> {
     let failed = |cause| Error::Call { plugin: "its registrar".into(), cause };
     let registrar = Peer::new(socket, PATIENCE)?;
     let info = registrar.call(GetInfo {}).await.map_err(failed)?;
@@ -99,7 +101,7 @@ async fn introduce(socket: &Path, plugins: &Plugins) -> Result<Option<Registrati
     Ok(registration)
 }
 
-async fn register(socket: &Path, info: &PluginInfo, plugins: &Plugins) -> Result<Option<Registration>> {
+async fn register(socket: &Path, info: &PluginInfo, plugins: &Plugins) -> Result<Registration> {
     let endpoint = info.endpoint.strip_prefix("unix://").unwrap_or(&info.endpoint);
     let endpoint = if endpoint.is_empty() { socket } else { Path::new(endpoint) };
     let require = |version: &str, is_it: fn(&str) -> bool| {
@@ -109,12 +111,70 @@ async fn register(socket: &Path, info: &PluginInfo, plugins: &Plugins) -> Result
     match info.kind.as_str() {
         "CSIPlugin" if plugins.offers(Interface::Csi) => {
             require("1", |version| version.trim_start_matches('v').split('.').next() == Some("1"))?;
-            plugins.drivers().register(&info.name, endpoint).await.map(Some)
+            Ok(Box::new(plugins.drivers().register(&info.name, endpoint).await?))
         }
         "DevicePlugin" if plugins.offers(Interface::DevicePlugin) => {
             require(devices::VERSION, |version| version == devices::VERSION)?;
-            plugins.devices().register(&info.name, endpoint).await.map(|()| None)
+            Ok(Box::new(plugins.devices().register(&info.name, endpoint).await?.drop_guard()))
         }
         kind => Err(Error::Invalid(format!("this kubelet takes no plugins of the type {kind:?}, as {} is", info.name))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use serde_json::json;
+
+    use crate::testing::{Node, RESOURCE, pod, widgets};
+    use crate::wire::csi::NodeGetInfo;
+
+    /// The new instance's socket, which is at the old one's path or beside it.
+    const SUCCESSORS: [&str; 2] = ["old", "new"];
+
+    async fn replace(node: &Node, successor: &str, kind: &'static str, name: &'static str) {
+        let remove_old = || fs::remove_file(node.socket("old")).unwrap();
+        if successor == "old" {
+            remove_old();
+        }
+        node.plug_in(successor, kind, name).await.list(&["y", "z"]);
+        if successor != "old" {
+            remove_old();
+        }
+        // The scan that finds this has found the old socket gone.
+        node.plug_in("witness", "CSIPlugin", "witness").await;
+    }
+
+    #[tokio::test]
+    async fn a_device_plugins_successor_outlasts_the_old_socket() {
+        for successor in SUCCESSORS {
+            let node = Node::start(json!({}), &[]);
+            node.plug_in("old", "DevicePlugin", RESOURCE).await.list(&["x"]);
+            node.offers(&["x"]).await;
+
+            replace(&node, successor, "DevicePlugin", RESOURCE).await;
+            node.offers(&["y", "z"]).await;
+            assert_eq!(widgets(&node, &pod(&[], &[("app", 2)])).await.unwrap(), [format!("{successor}=y z")]);
+
+            fs::remove_file(node.socket(successor)).unwrap();
+            node.offers(&[]).await;
+        }
+    }
+
+    #[tokio::test]
+    async fn a_csi_drivers_successor_outlasts_the_old_socket() {
+        for successor in SUCCESSORS {
+            let node = Node::start(json!({}), &[]);
+            let drivers = node.plugins.drivers();
+            node.plug_in("old", "CSIPlugin", "d").await;
+
+            replace(&node, successor, "CSIPlugin", "d").await;
+            assert_eq!(drivers.find("d").unwrap().call(NodeGetInfo {}).await.unwrap().node_id, successor);
+
+            fs::remove_file(node.socket(successor)).unwrap();
+            drivers.changed().await;
+            assert!(drivers.find("d").is_none());
+        }
     }
 }

@@ -2,14 +2,13 @@
 //! to the newest. So kubeadm finds them, and either kubelet can take over from the other.
 
 use std::fs::{self, File};
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use jiff::{SignedDuration, Timestamp};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use x509_parser::prelude::{GeneralName, parse_x509_certificate};
+use x509_parser::prelude::parse_x509_certificate;
 
 pub(super) struct Certificate {
     pub common_name: String,
@@ -28,7 +27,7 @@ impl Certificate {
         let common_name = parsed.subject().iter_common_name().next()?.as_str().ok()?.into();
         Some(Self {
             common_name,
-            hosts: names.iter().flat_map(|names| &names.value.general_names).filter_map(host).collect(),
+            hosts: names.iter().flat_map(|names| &names.value.general_names).filter_map(keelson_tls::host).collect(),
             public_key: parsed.public_key().subject_public_key.data.to_vec(),
             start: Timestamp::from_second(parsed.validity().not_before.timestamp()).ok()?,
             end: Timestamp::from_second(parsed.validity().not_after.timestamp()).unwrap_or(Timestamp::MAX),
@@ -48,17 +47,6 @@ impl Certificate {
         };
         let usual = part(self.start, 0.7 + 0.2 * jitter);
         obtained.map_or(usual, |obtained| usual.max(part(obtained, 0.5)))
-    }
-}
-
-fn host(name: &GeneralName) -> Option<String> {
-    match *name {
-        GeneralName::DNSName(name) => Some(name.into()),
-        GeneralName::IPAddress(bytes) => {
-            let address = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-            address.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok().map(|ip| ip.to_string())
-        }
-        _ => None,
     }
 }
 

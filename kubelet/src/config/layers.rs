@@ -14,6 +14,8 @@ use crate::document::{self, Parsed};
 pub(crate) struct Files {
     pub(super) main: Option<File>,
     pub(super) drop_ins: Vec<File>,
+    /// Where a drop-in could appear.
+    pub(super) folders: Vec<PathBuf>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -25,13 +27,15 @@ pub(super) struct File {
 impl Files {
     /// Blocks.
     pub(super) fn read(options: &Options) -> anyhow::Result<Self> {
-        let mut files = Self { main: options.config.as_deref().map(File::read).transpose()?, drop_ins: Vec::new() };
+        let mut files = Self { main: options.config.as_deref().map(File::read).transpose()?, ..Self::default() };
         let Some(folder) = &options.config_dir else { return Ok(files) };
         // Editors keep their drafts under hidden names.
         let is_visible = |it: &walkdir::DirEntry| it.depth() == 0 || !it.file_name().to_string_lossy().starts_with('.');
         for entry in walkdir::WalkDir::new(folder).sort_by_file_name().into_iter().filter_entry(is_visible) {
             let path = entry.with_context(|| format!("cannot list the drop-ins in {}", folder.display()))?.into_path();
-            if path.extension().is_some_and(|extension| extension == "conf") && !path.is_dir() {
+            if path.is_dir() {
+                files.folders.push(path);
+            } else if path.extension().is_some_and(|extension| extension == "conf") {
                 files.drop_ins.push(File::read(&path)?);
             }
         }
@@ -187,5 +191,6 @@ mod tests {
         let files = Files::read(&options(&format!("--config-dir={}", folder.path().display())).unwrap()).unwrap();
         let names: Vec<_> = files.all().map(|file| String::from_utf8_lossy(&file.bytes)).collect();
         assert_eq!(names, ["10.conf", "15/a.conf", "20.conf"]);
+        assert_eq!(files.folders, [folder.path().into(), folder.path().join("15")]);
     }
 }

@@ -37,6 +37,8 @@ impl Cloud {
     /// The addresses for the Node's status. Under a controller, the kubelet only ever fills an empty list.
     pub(super) fn addresses(&self, stored: &[NodeAddress], name: &str, own: &[IpAddr]) -> Vec<NodeAddress> {
         let ips = match self {
+            // A hollow node, whose name must not be looked up either.
+            Self::None if own.is_empty() => return Vec::new(),
             Self::None => own,
             Self::External { provided_ips } if stored.is_empty() => provided_ips,
             Self::External { .. } => return stored.to_vec(),

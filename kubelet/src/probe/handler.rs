@@ -184,14 +184,16 @@ mod tests {
     async fn a_tcp_probe_leaves_no_socket_in_time_wait() {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let port = listener.local_addr().unwrap().port();
+        let mut connections = Vec::new();
         for _ in 0..20 {
             let probe = connect("127.0.0.1", port).await.unwrap();
-            let accepted = listener.accept().await.unwrap();
+            let (accepted, client) = listener.accept().await.unwrap();
             drop((probe, accepted));
+            // Both ports, since the clients of an earlier server on this one may still be waiting.
+            connections.push(format!("0100007F:{:04X} 0100007F:{port:04X} 06 ", client.port()));
         }
         let table = std::fs::read_to_string("/proc/self/net/tcp").unwrap();
-        let waiting = format!("0100007F:{port:04X} 06 ");
-        assert_eq!(table.lines().filter(|line| line.contains(&waiting)).count(), 0);
+        assert_eq!(connections.iter().find(|waiting| table.contains(*waiting)), None);
     }
 
     #[test]

@@ -3,15 +3,21 @@
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{HostPathVolumeSource, PersistentVolume, PersistentVolumeClaim, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{
+    HostPathVolumeSource, Node, NodeSelector, PersistentVolume, PersistentVolumeClaim, Pod, PodSpec,
+};
+use keelson_conventions::node_selector_matches;
 use kube::{Api, Client, ResourceExt};
+use tokio::sync::watch;
+use tokio::time::timeout;
 
 use crate::atomic::set_access;
 use crate::error::{At, Error, Result, blocking};
 use crate::payload::{fs_group, spares_fitting_root};
-use crate::{Backing, csi, host_path, tree};
+use crate::{Backing, Sources, csi, host_path, tree};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
@@ -39,11 +45,12 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
-    pub(crate) async fn prepare(&self, client: Option<&Client>, pod: &Pod, spec: &PodSpec) -> Result<Found> {
+    pub(crate) async fn prepare(&self, sources: &Sources, pod: &Pod, spec: &PodSpec) -> Result<Found> {
         let what = || format!("persistentvolumeclaim {:?}", self.name);
-        let client = client.ok_or_else(|| Error::standalone(what()))?;
-        let fetched = tokio::time::timeout(PATIENCE, self.fetch(client, pod)).await;
+        let client = sources.client.as_ref().ok_or_else(|| Error::standalone(what()))?;
+        let fetched = timeout(PATIENCE, self.fetch(client, pod)).await;
         let volume = fetched.map_err(|_| Error::Fetch { what: what(), cause: "timed out".into() })??;
+        check_affinity(&volume, sources.node.clone()).await?;
         let of_driver = |spec| csi::Volume::persistent(pod, &self.name, &volume.name_any(), spec);
         if let Some(volume) = volume.spec.as_ref().and_then(of_driver) {
             return Ok(Found::Csi(Box::new(volume)));
@@ -81,7 +88,8 @@ impl Claim {
         let name = self.bound_volume(&claim, pod)?;
         let volume = Api::<PersistentVolume>::all(client.clone()).get(name).await;
         let volume = volume.map_err(|error| failed("persistentvolume", name, error))?;
-        check_binding(&volume, &claim).map(|()| volume)
+        check_binding(&volume, &claim)?;
+        Ok(volume)
     }
 
     fn bound_volume<'a>(&self, claim: &'a PersistentVolumeClaim, pod: &Pod) -> Result<&'a str> {
@@ -93,6 +101,25 @@ impl Claim {
         let name = claim.spec.as_ref().and_then(|spec| spec.volume_name.as_deref());
         name.filter(|name| !name.is_empty()).ok_or_else(|| refuse("is not bound"))
     }
+}
+
+/// The nodes from which a volume can be used, if not from all.
+fn reach(volume: &PersistentVolume) -> Option<&NodeSelector> {
+    volume.spec.as_ref()?.node_affinity.as_ref()?.required.as_ref()
+}
+
+/// The scheduler sees to this too, but not for a pod that names its node.
+async fn check_affinity(volume: &PersistentVolume, mut own: watch::Receiver<Arc<Node>>) -> Result<()> {
+    let Some(nodes) = reach(volume) else { return Ok(()) };
+    // Until the stored Node has come, the kubelet knows only the labels that it sets itself.
+    let Ok(Ok(node)) = timeout(PATIENCE, own.wait_for(|node| node.metadata.uid.is_some())).await else {
+        return Err(Error::Fetch { what: "the node's labels".into(), cause: "timed out".into() });
+    };
+    if !node_selector_matches(nodes, &node) {
+        let (name, why) = (volume.name_any(), "NodeAffinity check failed: no matching NodeSelectorTerms");
+        return Err(Error::Invalid(format!("persistentvolume {name:?} is not for this node. {why}")));
+    }
+    Ok(())
 }
 
 /// Anyone may write a volume's name into a claim; only the volume's own reference shows that they are bound.
@@ -161,6 +188,23 @@ mod tests {
             let volume = from_json(json!({"spec": spec}));
             let found = check_binding(&volume, &claim).and_then(|()| source_of(volume));
             assert_eq!(found.ok().map(|folder| folder.backing), expected, "{spec}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn node_affinity_is_judged_by_the_stored_node_and_by_no_other() {
+        let terms = json!([{"matchExpressions": [{"key": "rack", "operator": "In", "values": ["7"]}]}]);
+        let volume = from_json(json!({"spec": {"nodeAffinity": {"required": {"nodeSelectorTerms": terms}}}}));
+        for (stored, refusal) in [
+            (json!({"uid": "n", "labels": {"rack": "7"}}), None),
+            (json!({"uid": "n", "labels": {"rack": "8"}}), Some("no matching NodeSelectorTerms")),
+            (json!({"labels": {"rack": "7"}}), Some("timed out")),
+        ] {
+            let own = watch::Sender::default();
+            let arrival = async { own.send_replace(Arc::new(from_json(json!({"metadata": stored})))) };
+            let (checked, _) = futures::future::join(check_affinity(&volume, own.subscribe()), arrival).await;
+            let error = checked.err().map(|error| error.to_string());
+            assert_eq!(error.as_deref().and_then(|error| error.rsplit(": ").next()), refusal, "{stored}");
         }
     }
 }

@@ -48,7 +48,9 @@ impl Planner<'_> {
             container_path: Path::new("/").join(&wanted.mount_path).display().to_string(),
             host_path: part.as_ref().map_or(&volume.path, |(_, pin)| pin).display().to_string(),
             readonly: volume.read_only || wanted.read_only == Some(true),
-            selinux_relabel: volume.backing != Backing::HostPath,
+            // A driver has mounted a read-only volume so that no label can be written.
+            selinux_relabel: volume.backing != Backing::HostPath
+                && !(volume.backing == Backing::CsiFolder && volume.read_only),
             propagation: propagation.into(),
             recursive_read_only: matches!(wanted.recursive_read_only.as_deref(), Some("Enabled" | "IfPossible")),
             ..Default::default()

@@ -28,6 +28,7 @@ pub(crate) struct Context {
     pub(crate) allocatable: Mutex<Arc<Resources>>,
     pub(crate) sources: Sources,
     pub(crate) csi: Option<Arc<Csi>>,
+    pub(crate) is_simulated: bool,
 }
 
 /// Lets one piece of work at a time change a pod's folders.
@@ -183,6 +184,9 @@ impl PodVolumes {
 
     /// Fetches for all the volumes at once, then writes them in one trip to a blocking thread.
     async fn place(&self, pod: &Pod, spec: &PodSpec, volumes: &[&Volume]) -> Result<Outcome> {
+        if self.context.is_simulated {
+            return self.rehearse(pod, spec, volumes).await;
+        }
         let decisions = join_all(volumes.iter().map(|volume| async move {
             self.decide(pod, spec, volume).await.map_err(|error| error.in_volume(&volume.name))
         }))
@@ -201,6 +205,18 @@ impl PodVolumes {
                 Ok(outcome)
             })
             .await
+    }
+
+    /// Makes the files of the projected volumes, which takes all their calls to the API, and writes none.
+    async fn rehearse(&self, pod: &Pod, spec: &PodSpec, volumes: &[&Volume]) -> Result<Outcome> {
+        let mut outcome = Outcome::default();
+        for volume in volumes.iter().filter(|volume| matches!(Kind::of(volume), Ok(Kind::Projected { .. }))) {
+            match self.decide(pod, spec, volume).await? {
+                (_, Work::Files(Err(error))) => return Err(error.in_volume(&volume.name)),
+                (placed, _) => outcome.placed.push(placed),
+            }
+        }
+        Ok(outcome)
     }
 
     async fn decide(&self, pod: &Pod, spec: &PodSpec, volume: &Volume) -> Result<(Placed, Work)> {
@@ -238,11 +254,10 @@ impl PodVolumes {
                 Claim { name: format!("{}-{name}", pod.name_any()), read_only: false, must_be_owned: true }
             }
         };
-        let (path, backing, read_only) =
-            match Box::pin(claim.prepare(self.context.sources.client.as_ref(), pod, spec)).await? {
-                Found::Ready(path, backing) => (path, backing, false),
-                Found::Csi(volume) => self.publish(pod, *volume).await?,
-            };
+        let (path, backing, read_only) = match Box::pin(claim.prepare(&self.context.sources, pod, spec)).await? {
+            Found::Ready(path, backing) => (path, backing, false),
+            Found::Csi(volume) => self.publish(pod, *volume).await?,
+        };
         let read_only = read_only || claim.read_only;
         Ok((Placed { read_only, claim: Some(claim.name), ..placed(path, backing) }, Work::Nothing))
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use k8s_openapi::NamespaceResourceScope;
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Secret};
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource};
 use parking_lot::Mutex;
@@ -38,6 +38,8 @@ impl Object for Secret {}
 #[derive(Clone)]
 pub struct Sources {
     pub(crate) client: Option<Client>,
+    /// The kubelet's own Node. It has a uid once it has come from the API.
+    pub(crate) node: watch::Receiver<Arc<Node>>,
     config_maps: Arc<Watches<ConfigMap>>,
     secrets: Arc<Watches<Secret>>,
 }
@@ -47,8 +49,8 @@ type Watches<K> = Mutex<HashMap<(String, String), Weak<Watch<K>>>>;
 
 impl Sources {
     /// Without a client, every read fails.
-    pub fn new(client: Option<Client>) -> Self {
-        Self { client, config_maps: Arc::default(), secrets: Arc::default() }
+    pub fn new(client: Option<Client>, node: watch::Receiver<Arc<Node>>) -> Self {
+        Self { client, node, config_maps: Arc::default(), secrets: Arc::default() }
     }
 
     pub fn for_pod(&self, namespace: &str) -> PodSources {
@@ -197,12 +199,12 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::testing::FakeApi;
+    use crate::testing::{FakeApi, own_node};
 
     #[tokio::test]
     async fn pods_share_one_watch_that_ends_with_the_last_of_them() {
         let api = FakeApi::with_config_map(json!({"k": "v"}));
-        let sources = Sources::new(Some(api.client()));
+        let sources = Sources::new(Some(api.client()), own_node());
         let (first, second) = (sources.for_pod("ns"), sources.for_pod("ns"));
         let read = first.config_map("c").await.unwrap().unwrap();
         assert!(Arc::ptr_eq(&read, &second.config_map("c").await.unwrap().unwrap()));

@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::Arc;
 
+use k8s_openapi::api::core::v1::Node;
 use kube::client::Body;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
@@ -16,6 +17,11 @@ use tokio::sync::watch;
 
 pub(crate) fn from_json<T: DeserializeOwned>(value: Value) -> T {
     serde_json::from_value(value).unwrap()
+}
+
+/// A watch of a Node that is stored, and never changes.
+pub(crate) fn own_node() -> watch::Receiver<Arc<Node>> {
+    watch::channel(Arc::new(from_json(json!({"metadata": {"name": "n", "uid": "n"}})))).1
 }
 
 /// A scratch folder in a mount namespace that only this thread and its children see.
@@ -56,13 +62,14 @@ pub(crate) fn hanging_mount(path: &Path) -> Option<File> {
     Some(device)
 }
 
-/// An API server that holds at most one ConfigMap and hands out numbered tokens.
+/// An API server that holds at most one ConfigMap and one CSIDriver, and hands out numbered tokens.
 #[derive(Clone, Default)]
 pub(crate) struct FakeApi(Arc<watch::Sender<State>>);
 
 #[derive(Default)]
 struct State {
     config_map: Option<Value>,
+    csi_driver: Option<Value>,
     version: u64,
     tokens: u64,
     refuses_tokens: bool,
@@ -81,6 +88,10 @@ impl FakeApi {
             let metadata = json!({"name": "c", "resourceVersion": state.version.to_string()});
             state.config_map = Some(json!({"metadata": metadata, "data": data}));
         });
+    }
+
+    pub(crate) fn set_csi_driver(&self, spec: Value) {
+        self.0.send_modify(|state| state.csi_driver = Some(json!({"metadata": {}, "spec": spec})));
     }
 
     pub(crate) fn refuse_tokens(&self, refuse: bool) {
@@ -110,6 +121,10 @@ impl FakeApi {
                 201,
                 json!({"spec": {}, "status": {"token": token, "expirationTimestamp": "2099-01-01T00:00:00Z"}}),
             );
+        }
+        if uri.contains("/csidrivers/") {
+            let absent = (404, json!({"status": "Failure", "reason": "NotFound", "message": "not found", "code": 404}));
+            return self.0.borrow().csi_driver.clone().map_or(absent, |driver| (200, driver));
         }
         if uri.contains("watch=true") {
             let seen = uri.split(['&', '?']).find_map(|pair| pair.strip_prefix("resourceVersion=")?.parse().ok());

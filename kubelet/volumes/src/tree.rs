@@ -146,16 +146,26 @@ pub(crate) fn hand_to_group(root: &Path, group: u32, only_on_root_mismatch: bool
     if only_on_root_mismatch && nix::sys::stat::stat(root).is_ok_and(|stat| fits(&stat)) {
         return Ok(());
     }
-    let walked = walk(root, &mut |handle, stat| {
-        if fits(stat) {
-            return Ok(());
-        }
+    let hand_over = |handle: &OwnedFd, stat: &FileStat| -> io::Result<()> {
         fchownat(handle, c"", None, Some(Gid::from_raw(group)), AtFlags::AT_EMPTY_PATH)?;
         if is_kind(stat, SFlag::S_IFLNK) {
             return Ok(());
         }
         fs::set_permissions(path_of(handle), Permissions::from_mode(wanted_mode(stat)))
+    };
+    // A file that cannot change, such as one in a filer's snapshot folder, must not keep the others from the pod.
+    let mut refusal = None;
+    let walked = walk(root, &mut |handle, stat| {
+        if !fits(stat)
+            && let Err(error) = hand_over(handle, stat)
+        {
+            refusal = Some(error);
+        }
+        Ok(())
     });
+    if let Some(error) = refusal {
+        tracing::warn!("cannot apply fsGroup to some files in {}: {error}", root.display());
+    }
     walked.at("apply fsGroup to", root)
 }
 
@@ -209,6 +219,21 @@ mod tests {
         assert_eq!(disk_usage(folder.path()).unwrap().inodes, 1001);
         remove(&folder.path().join("nested")).unwrap();
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn a_file_that_cannot_change_keeps_fs_group_from_no_other() {
+        let Some(folder) = own_mounts() else { return };
+        let fixed = folder.path().join("fixed");
+        fs::write(&fixed, "").unwrap();
+        if !std::process::Command::new("chattr").arg("+i").arg(&fixed).status().is_ok_and(|status| status.success()) {
+            return eprintln!("skipped: this test needs chattr, and a tmpfs that has immutable files");
+        }
+        hand_to_group(folder.path(), 3000, false).unwrap();
+        assert_eq!(
+            [fixed.as_path(), folder.path()].map(|path| fs::metadata(path).unwrap().gid() == 3000),
+            [false, true]
+        );
     }
 
     #[test]

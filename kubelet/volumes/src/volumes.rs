@@ -33,11 +33,27 @@ struct Slot {
 impl Volumes {
     /// `allocatable` stands in for the limits that a pod leaves unset.
     pub fn new(root_dir: &Path, allocatable: Arc<Resources>, sources: Sources, csi: Option<Csi>) -> Self {
+        Self::with(root_dir, allocatable, sources, csi, false)
+    }
+
+    /// For a hollow node. Tokens, ConfigMaps and Secrets are fetched and followed, and no file is touched.
+    pub fn simulated(root_dir: &Path, allocatable: Arc<Resources>, sources: Sources) -> Self {
+        Self::with(root_dir, allocatable, sources, None, true)
+    }
+
+    fn with(
+        root_dir: &Path,
+        allocatable: Arc<Resources>,
+        sources: Sources,
+        csi: Option<Csi>,
+        is_simulated: bool,
+    ) -> Self {
         let context = Context {
             layout: Layout::new(root_dir),
             allocatable: Mutex::new(allocatable),
             sources,
             csi: csi.map(Arc::new),
+            is_simulated,
         };
         Self { context: Arc::new(context), pods: Arc::default() }
     }
@@ -169,6 +185,10 @@ impl Volumes {
             if let Some(volumes) = slot.volumes.take() {
                 volumes.stop_refreshing();
             }
+            if self.context.is_simulated {
+                pods.remove(uid);
+                return Ok(());
+            }
             slot.disk.clone()
         };
         disk.run(move || [dirs.disk.join(SUB_PATHS), dirs.memory].iter().try_for_each(|path| tree::remove(path)))
@@ -194,7 +214,7 @@ mod tests {
     use tokio::time::sleep;
 
     use super::*;
-    use crate::testing::{FakeApi, from_json, hanging_mount, own_mounts};
+    use crate::testing::{FakeApi, from_json, hanging_mount, own_mounts, own_node};
 
     fn pod(mut volume: Value, mounts: Value) -> Arc<Pod> {
         volume["name"] = "v".into();
@@ -209,7 +229,7 @@ mod tests {
     }
 
     fn volumes(root: &Path, client: Option<kube::Client>) -> Volumes {
-        Volumes::new(root, Arc::default(), Sources::new(client), None)
+        Volumes::new(root, Arc::default(), Sources::new(client, own_node()), None)
     }
 
     async fn host_paths(volumes: &Volumes, pod: &Arc<Pod>) -> Result<Vec<PathBuf>> {

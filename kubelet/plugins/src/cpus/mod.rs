@@ -30,6 +30,13 @@ pub struct StaticPolicy {
     pub reconcile_period: Duration,
 }
 
+impl StaticPolicy {
+    /// Whether a kubelet could start with it on this machine.
+    pub fn check(self) -> Result<()> {
+        Cpus::of_machine(self).map(drop)
+    }
+}
+
 /// How many CPUs the static policy gives a container to itself.
 pub fn exclusive_cpus(spec: &PodSpec, container: &Container) -> usize {
     let limits = Resources::from_api(container.resources.as_ref().and_then(|it| it.limits.as_ref()));

@@ -43,9 +43,8 @@ impl Announcer {
         drop(node.wait_for(|node| node.metadata.uid.is_some()).await);
         loop {
             let node = node.borrow().clone();
-            let patch = news.map(|news| node_patch(&node, news)).transpose()?.flatten();
-            match timeout(PATIENCE, self.write(&node, patch, news)).await {
-                Ok(Ok(())) => return Ok(()),
+            match timeout(PATIENCE, self.write(node, news)).await {
+                Ok(Ok(outcome)) => return outcome,
                 Ok(Err(error)) if status_code(&error).is_some_and(|code| code < 500 && !matches!(code, 409 | 429)) => {
                     return Err(Error::Api { action: "record the node's CSI drivers", cause: describe(&error) });
                 }
@@ -54,11 +53,23 @@ impl Announcer {
         }
     }
 
-    async fn write(&self, node: &Node, patch: Option<Value>, news: Option<News<'_>>) -> kube::Result<()> {
-        let name = node.name_any();
-        if let Some(patch) = patch {
-            Api::<Node>::all(self.client.clone()).patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await?;
+    /// The inner error is a driver that contradicts the node.
+    async fn write(&self, mut node: Arc<Node>, news: Option<News<'_>>) -> kube::Result<Result<()>> {
+        let (nodes, name) = (Api::<Node>::all(self.client.clone()), node.name_any());
+        if let Some(news) = news {
+            // A registrar that restarts goes and comes at once, and the watch may not have shown the going yet.
+            node = Arc::new(nodes.get(&name).await?);
+            match node_patch(&node, news) {
+                Ok(Some(patch)) => drop(nodes.patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await?),
+                Ok(None) => {}
+                Err(error) => return Ok(Err(error)),
+            }
         }
+        self.write_csi_node(&node, news).await.map(Ok)
+    }
+
+    async fn write_csi_node(&self, node: &Node, news: Option<News<'_>>) -> kube::Result<()> {
+        let name = node.name_any();
         let api = Api::<CSINode>::all(self.client.clone());
         let stored = api.get_opt(&name).await?;
         let wanted = csi_node(stored.clone().unwrap_or_default(), node, news);

@@ -52,7 +52,12 @@ impl Drivers {
     pub async fn get(&self, name: &str) -> Result<Peer> {
         let mut changes = self.registered.subscribe();
         drop(timeout(ARRIVAL_PATIENCE, changes.wait_for(|drivers| drivers.contains_key(name))).await);
-        self.serving(name).map(|instance| instance.peer.clone()).ok_or_else(|| Error::NoDriver(name.into()))
+        self.find(name).ok_or_else(|| Error::NoDriver(name.into()))
+    }
+
+    /// Does not wait for a driver that may be about to register.
+    pub fn find(&self, name: &str) -> Option<Peer> {
+        self.serving(name).map(|instance| instance.peer.clone())
     }
 
     /// Ends when a driver comes or goes.

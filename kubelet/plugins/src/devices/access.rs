@@ -20,8 +20,6 @@ impl Devices {
 
 /// The pod's own settings, and those of an earlier resource, take precedence.
 fn add(access: Access, config: &mut v1::ContainerConfig) {
-    let envs = access.envs.into_iter().map(|(key, value)| v1::KeyValue { key, value });
-    add_new(&mut config.envs, envs, |it| &it.key);
     let mounts = access.mounts.into_iter().map(|it| v1::Mount {
         container_path: it.container_path,
         host_path: it.host_path,
@@ -59,11 +57,16 @@ mod tests {
 
     #[test]
     fn a_plugin_adds_to_a_container_and_overrides_nothing() {
-        let own = v1::KeyValue { key: "OWN".into(), value: "pod".into() };
-        let mut config = v1::ContainerConfig { envs: vec![own], ..Default::default() };
-        let devices = json!([{"containerPath": "/dev/a"}, {"containerPath": "/dev/a"}]);
-        add(from_json(json!({"envs": {"OWN": "plugin", "NEW": "plugin"}, "devices": devices})), &mut config);
-        assert_eq!(config.envs.iter().map(|it| it.value.as_str()).collect::<Vec<_>>(), ["pod", "plugin"]);
-        assert_eq!(config.devices.len(), 1);
+        let own = v1::Mount { container_path: "/own".into(), host_path: "/pod".into(), ..Default::default() };
+        let annotations = [("own".into(), "pod".into())].into();
+        let mut config = v1::ContainerConfig { mounts: vec![own], annotations, ..Default::default() };
+        let mounts = ["/own", "/new"].map(|path| json!({"containerPath": path, "hostPath": "/plugin"}));
+        let (node, described) = (json!({"containerPath": "/dev/a"}), json!({"name": "a/b=c"}));
+        let access = json!({"mounts": mounts, "annotations": {"own": "plugin", "new": "plugin"},
+            "devices": [node, node], "cdiDevices": [described, described]});
+        add(from_json(access), &mut config);
+        assert_eq!(config.mounts.iter().map(|it| it.host_path.as_str()).collect::<Vec<_>>(), ["/pod", "/plugin"]);
+        assert_eq!(json!(config.annotations), json!({"own": "pod", "new": "plugin"}));
+        assert_eq!((config.devices.len(), config.cdi_devices.len()), (1, 1));
     }
 }

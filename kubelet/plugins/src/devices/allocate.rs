@@ -7,26 +7,26 @@ use keelson_conventions::Resources;
 use super::{Devices, Plugin};
 use crate::error::{Error, Result};
 use crate::ledger::{Book, Grant, Holding, Seat, Shortage};
-use crate::wire::devices::{Allocate, Choice, DeviceIds, GetPreferredAllocation, HEALTHY};
+use crate::wire::devices::{Allocate, Choice, DeviceIds, GetPreferredAllocation};
 
 /// The devices from which a container's can be picked. There are enough.
 struct Offer {
     count: usize,
-    /// These go first, or the pod would hold more than it was admitted with.
+    /// What the pod holds already. These go first, or it would hold more than it was admitted with.
     inherited: BTreeSet<String>,
     free: BTreeSet<String>,
 }
 
 impl Offer {
     fn of(book: &Book, seat: Seat<'_>, resource: &str, count: usize) -> Result<Self, Shortage> {
-        let healthy = book.devices.get(resource).into_iter().flatten().filter(|device| device.health == HEALTHY);
         let held: BTreeSet<_> = book.holdings().filter_map(|holding| ids(holding, resource)).flatten().collect();
-        let free: BTreeSet<_> = healthy.clone().filter(|it| !held.contains(&it.id)).map(|it| it.id.clone()).collect();
-        let inherited = book.inheritance(seat, |holding| ids(holding, resource));
+        let free: BTreeSet<_> = book.healthy(resource).filter(|id| !held.contains(id)).cloned().collect();
+        let mut inherited = book.inheritance(seat, |holding| ids(holding, resource));
+        inherited.extend(book.holding(seat).and_then(|holding| ids(holding, resource)).into_iter().flatten().cloned());
         let available = inherited.len() + free.len();
         if available < count {
             let error = Error::NoDevices { resource: resource.into(), requested: count, available };
-            return Err(Shortage { error, may_pass: healthy.count() >= count });
+            return Err(Shortage { error, may_pass: book.healthy(resource).count() >= count });
         }
         Ok(Self { count, inherited, free })
     }
@@ -52,28 +52,35 @@ impl Devices {
     /// How many devices of each resource a container asks for. Other extended resources are only counted.
     pub(crate) fn wanted(&self, seat: Seat<'_>) -> Vec<(String, usize)> {
         self.ledger.read(|book| {
-            if book.devices.is_empty() {
+            // A resource whose plugin has long been away is known only from those who hold it.
+            let held = book.holding(seat).into_iter().flat_map(|holding| holding.devices.keys());
+            let resources: BTreeSet<_> = book.devices.keys().chain(held).collect();
+            if resources.is_empty() {
                 return Vec::new();
             }
             let limits = Resources::from_api(seat.container.resources.as_ref().and_then(|it| it.limits.as_ref()));
-            let amounts = book.devices.keys().map(|name| (name.clone(), limits.amount(name).value()));
+            let amounts = resources.into_iter().map(|name| (name.clone(), limits.amount(name).value()));
             amounts
                 .filter_map(|(name, count)| Some((name, count.try_into().ok().filter(|count| *count > 0)?)))
                 .collect()
         })
     }
 
-    /// It may be cancelled and repeated. Once it has succeeded, the plugin is not asked again.
+    /// It may be cancelled and repeated. Once it has succeeded, the plugin is asked again only after a reboot.
     pub(crate) async fn allocate(&self, seat: Seat<'_>, resource: &str, count: usize) -> Result<()> {
         let earlier = self.ledger.read(|book| book.holding(seat)?.devices.get(resource).cloned());
         if earlier.as_ref().is_some_and(|grant| grant.access.is_some()) {
             return Ok(());
         }
         let plugin = self.plugin(resource).await?;
-        let ids = match earlier {
-            Some(grant) => grant.ids,
-            None => self.reserve(seat, &plugin, count).await?,
-        };
+        let mut ids = earlier.map(|grant| grant.ids).unwrap_or_default();
+        if !ids.is_empty() {
+            ids = self.ledger.read(|book| book.healthy(resource).filter(|id| ids.contains(*id)).cloned().collect());
+            self.grant(seat, resource, Grant { ids: ids.clone(), ..Grant::default() });
+        }
+        if ids.len() != count {
+            ids = self.reserve(seat, &plugin, count).await?;
+        }
         let answer =
             plugin.call(Allocate { containers: vec![DeviceIds { ids: ids.iter().cloned().collect() }] }).await?;
         let empty = || Error::Invalid(format!("the device plugin of {resource} answered Allocate for no container"));
@@ -118,6 +125,8 @@ mod tests {
 
     use super::*;
     use crate::from_json;
+    use crate::testing::{Node, RESOURCE, pod, widgets};
+    use crate::wire::devices::HEALTHY;
 
     #[test]
     fn inherited_devices_go_first_then_the_preferred_and_never_the_held_or_unhealthy() {
@@ -139,6 +148,23 @@ mod tests {
         ] {
             let picked = Offer::of(&book, seat, "a/b", count).map(|it| Vec::from_iter(it.pick(&preferred)).join(" "));
             assert_eq!(picked.map_err(|shortage| shortage.may_pass), expected.map(String::from));
+        }
+    }
+
+    #[tokio::test]
+    async fn after_a_reboot_only_the_devices_that_are_gone_are_replaced() {
+        for (healthy, expected) in [
+            (&["a", "x", "y"][..], ["new=x y", "new=x"]),
+            (&["a", "x"], ["new=a x", "new=x"]),
+            (&["a", "b", "x"], ["new=a x", "new=x"]),
+            (&["a", "b"], ["new=a b", "new=a"]),
+        ] {
+            let holds = |ids: &[&str]| json!({"devices": {RESOURCE: {"ids": ids, "access": {"envs": {"old": ""}}}}});
+            let pods = json!({"u": {"init": holds(&["x", "y"]), "app": holds(&["x"])}});
+            let node = Node::start(json!({"boot": "earlier", "pods": pods}), &[]);
+            node.plug_in("new", "DevicePlugin", RESOURCE).await.list(healthy);
+            node.offers(healthy).await;
+            assert_eq!(widgets(&node, &pod(&[("init", 2)], &[("app", 1)])).await.unwrap(), expected, "{healthy:?}");
         }
     }
 }

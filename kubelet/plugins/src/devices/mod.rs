@@ -8,22 +8,23 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use keelson_client::Backoff;
 use keelson_conventions::names;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::{Error, Result};
 use crate::files;
 use crate::ledger::Ledger;
 use crate::rpc::{self, Call, Peer, Status};
-use crate::wire::devices::{Device, GetDevicePluginOptions, ListAndWatch, Options, Register, VERSION};
+use crate::wire::devices::{Device, GetDevicePluginOptions, ListAndWatch, Options, Register, UNHEALTHY, VERSION};
 
 /// No call to a device plugin may take longer, whatever CSI drivers are allowed.
 const LONGEST_CALL: Duration = Duration::from_secs(30);
-/// How long a plugin has to listen after it has registered, and to register after the kubelet has restarted.
+/// How long a plugin has to register after the kubelet has restarted, then to listen, and then to list its devices.
 const ARRIVAL_PATIENCE: Duration = Duration::from_secs(10);
 /// How long a lost plugin's devices still count as capacity.
 const MEMORY: Duration = Duration::from_secs(300);
@@ -38,6 +39,7 @@ pub(crate) struct Devices {
 
 /// A new registration replaces the link, and with it the task that follows or mourns the previous plugin.
 struct Link {
+    /// Set from the plugin's first list on, so that no device is picked from the list of an earlier one.
     plugin: Option<Plugin>,
     _task: AbortOnDropHandle<()>,
 }
@@ -62,7 +64,7 @@ impl Devices {
         let devices = Self { ledger, links: watch::Sender::default(), patience };
         for resource in devices.ledger.read(|book| book.devices.keys().cloned().collect::<Vec<_>>()) {
             let (own, name) = (devices.clone(), resource.clone());
-            devices.link(resource, None, async move {
+            devices.link(resource, async move {
                 sleep(ARRIVAL_PATIENCE).await;
                 own.lose(&name).await;
             });
@@ -85,7 +87,7 @@ impl Devices {
         } else if endpoint.split('/').any(|step| step == "..") {
             Err(Error::Invalid(format!("the endpoint {endpoint:?} is not in {}", folder.display())))
         } else {
-            self.register(&resource_name, &folder.join(endpoint.trim_start_matches('/'))).await
+            self.register(&resource_name, &folder.join(endpoint.trim_start_matches('/'))).await.map(drop)
         };
         outcome.map_err(|error| {
             tracing::warn!("cannot register the device plugin of {resource_name:?}: {error}");
@@ -93,7 +95,8 @@ impl Devices {
         })
     }
 
-    pub(crate) async fn register(&self, resource: &str, socket: &Path) -> Result<()> {
+    /// The plugin is followed until it ends its lists, another takes its place, or the token is cancelled.
+    pub(crate) async fn register(&self, resource: &str, socket: &Path) -> Result<CancellationToken> {
         if !is_extended(resource) {
             return Err(Error::Invalid(format!("the ResourceName {resource:?} is invalid")));
         }
@@ -107,42 +110,68 @@ impl Devices {
             }
             sleep(backoff.fail()).await;
         };
-        self.link(resource.into(), Some(plugin.clone()), self.clone().follow(plugin));
+        let departure = CancellationToken::new();
+        self.link(resource.into(), self.clone().follow(plugin, departure.clone()));
         tracing::info!(resource, "registered a device plugin");
-        Ok(())
+        Ok(departure)
     }
 
-    fn link(&self, resource: String, plugin: Option<Plugin>, task: impl Future<Output = ()> + Send + 'static) {
+    fn link(&self, resource: String, task: impl Future<Output = ()> + Send + 'static) {
         self.links.send_modify(|links| {
-            links.insert(resource, Link { plugin, _task: AbortOnDropHandle::new(tokio::spawn(task)) });
+            links.insert(resource, Link { plugin: None, _task: AbortOnDropHandle::new(tokio::spawn(task)) });
         });
     }
 
-    async fn follow(self, plugin: Plugin) {
-        let mut lists = plugin.peer.follow(ListAndWatch {}).await;
-        let why = loop {
-            match lists.next().await {
-                Some(Ok(list)) => self.list(&plugin.resource, list.devices).await,
-                Some(Err(failure)) => break failure.to_string(),
-                None => break "it ended ListAndWatch".into(),
+    async fn follow(self, plugin: Plugin, departure: CancellationToken) {
+        let resource = plugin.resource.clone();
+        let why = departure.run_until_cancelled(self.take_lists(plugin)).await;
+        tracing::warn!("lost the device plugin of {resource}: {}", why.as_deref().unwrap_or("its socket is gone"));
+        self.lose(&resource).await;
+    }
+
+    /// Returns why the lists have ended.
+    async fn take_lists(&self, plugin: Plugin) -> String {
+        let peer = plugin.peer.clone();
+        let mut lists = async move { peer.follow(ListAndWatch {}).await }.boxed().flatten_stream();
+        let mut next = match timeout(ARRIVAL_PATIENCE, lists.next()).await {
+            Ok(first) => first,
+            Err(_) => {
+                tracing::warn!("the device plugin of {} has registered, but lists no devices", plugin.resource);
+                self.distrust(&plugin.resource).await;
+                lists.next().await
             }
         };
-        tracing::warn!("lost the device plugin of {}: {why}", plugin.resource);
-        self.lose(&plugin.resource).await;
+        loop {
+            match next {
+                Some(Ok(list)) => self.list(&plugin.resource, list.devices, Some(plugin.clone())).await,
+                Some(Err(failure)) => return failure.to_string(),
+                None => return "it ended ListAndWatch".into(),
+            }
+            next = lists.next().await;
+        }
     }
 
     async fn lose(&self, resource: &str) {
-        self.links.send_modify(|links| links.get_mut(resource).into_iter().for_each(|link| link.plugin = None));
-        let known = self.ledger.read(|book| book.devices.get(resource).cloned()).unwrap_or_default();
-        self.list(resource, known.into_iter().map(|it| Device { health: "Unhealthy".into(), ..it }).collect()).await;
+        self.distrust(resource).await;
         sleep(MEMORY).await;
-        self.list(resource, Vec::new()).await;
+        self.list(resource, Vec::new(), None).await;
     }
 
-    async fn list(&self, resource: &str, mut devices: Vec<Device>) {
+    async fn distrust(&self, resource: &str) {
+        let known = self.ledger.read(|book| book.devices.get(resource).cloned()).unwrap_or_default();
+        let devices = known.into_iter().map(|it| Device { health: UNHEALTHY.into(), ..it }).collect();
+        self.list(resource, devices, None).await;
+    }
+
+    async fn list(&self, resource: &str, mut devices: Vec<Device>, plugin: Option<Plugin>) {
         devices.sort_by(|a, b| a.id.cmp(&b.id));
         devices.dedup_by(|a, b| a.id == b.id);
         self.ledger.update(|book| book.devices.insert(resource.into(), devices.clone()) != Some(devices));
+        self.links.send_modify(|links| {
+            if let Some(link) = links.get_mut(resource) {
+                link.plugin = plugin;
+            }
+        });
         if let Err(error) = self.ledger.save().await {
             tracing::warn!("{error}");
         }
@@ -171,6 +200,7 @@ mod tests {
 
     use super::*;
     use crate::from_json;
+    use crate::testing::{Node, RESOURCE, pod, widgets};
 
     #[test]
     fn a_plugin_cannot_offer_the_nodes_own_resources() {
@@ -193,5 +223,24 @@ mod tests {
                 expected
             );
         }
+    }
+
+    #[tokio::test]
+    async fn a_plugin_that_lists_nothing_has_no_healthy_device_until_it_does() {
+        let (node, pod) = (Node::start(json!({}), &[]), pod(&[], &[("app", 1)]));
+        node.plug_in("old", "DevicePlugin", RESOURCE).await.list(&["x"]);
+        node.offers(&["x"]).await;
+        let silent = node.plug_in("silent", "DevicePlugin", RESOURCE).await;
+        // Lets the last call of that registration end, whose deadline a paused clock would overtake.
+        node.plug_in("witness", "CSIPlugin", "witness").await;
+
+        tokio::time::pause();
+        let error = widgets(&node, &pod).await.unwrap_err().to_string();
+        assert!(error.contains("has not listed its devices"), "{error}");
+        node.offers(&[]).await;
+        tokio::time::resume();
+
+        silent.list(&["y"]);
+        assert_eq!(widgets(&node, &pod).await.unwrap(), ["silent=y"]);
     }
 }

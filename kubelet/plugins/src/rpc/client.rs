@@ -43,6 +43,10 @@ impl Failure {
         Self { method, code: status.code(), message, from_peer: status.source().is_none() }
     }
 
+    pub fn code(&self) -> Code {
+        self.code
+    }
+
     /// Whether the plugin has refused. Otherwise it may have done the work, or may still be at it.
     pub fn is_final(&self) -> bool {
         use Code::{Aborted, Cancelled, DeadlineExceeded, ResourceExhausted, Unavailable};

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 pub const VERSION: &str = "v1beta1";
 pub const HEALTHY: &str = "Healthy";
+pub const UNHEALTHY: &str = "Unhealthy";
 
 service!("v1beta1.Registration": Register -> ());
 

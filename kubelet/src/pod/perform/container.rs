@@ -52,7 +52,9 @@ impl Job {
         attempt: u32,
     ) -> anyhow::Result<v1::ContainerConfig> {
         let kubelet = self.kubelet();
-        let environment = self.environment(member).await?;
+        let mut environment = self.environment(member).await?;
+        let equipment = kubelet.plugins.equipment(&self.spec.pod, member.container).await?;
+        equipment.add_variables(&mut environment);
         let expand = |text: &str| env::expand(text, &environment);
         let mounts = kubelet.volumes.mounts(&self.spec.pod, member.container, &expand).await?;
         let debug_target = self.spec.debug_target(member.name()).filter(|name| !name.is_empty()).map(|name| {
@@ -72,11 +74,11 @@ impl Job {
         };
         let mut config = container::config(&self.spec, member, inputs).map_err(anyhow::Error::msg)?;
         config.devices = kubelet.volumes.devices(self.spec.uid(), member.container)?;
-        kubelet.plugins.equip(&self.spec.pod, member.container, &mut config).await?;
+        equipment.install(&mut config).await?;
         Ok(config)
     }
 
-    async fn environment(&self, member: Member<'_>) -> anyhow::Result<Environment> {
+    pub(super) async fn environment(&self, member: Member<'_>) -> anyhow::Result<Environment> {
         let (kubelet, sources) = (self.kubelet(), &self.context.sources);
         let (mut config_maps, mut secrets) = (HashMap::new(), HashMap::new());
         for source in env::references(member.container) {

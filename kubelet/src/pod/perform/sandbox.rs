@@ -32,15 +32,20 @@ impl Job {
                 .await
                 .map_err(because("FailedToCreatePodContainer"))?;
         }
-        if self.state.runs().next().is_none() {
-            kubelet.assign_devices_and_cpus(&self.spec.pod).await?;
-        }
         kubelet.volumes.set_up(&self.spec.pod).await.map_err(because("FailedMount"))?;
         Ok(Outcome::Done)
     }
 
     pub(super) async fn run_sandbox(&self) -> Result {
         let kubelet = self.kubelet();
+        // Network plugins such as Multus ask for the pod's devices while they set up its sandbox.
+        if self.state.runs().next().is_none() {
+            let assignment = Box::pin(kubelet.assign_devices_and_cpus(&self.spec.pod));
+            let Some(assigned) = self.context.ending.run_until_cancelled(assignment).await else {
+                return Ok(Outcome::Done);
+            };
+            assigned?;
+        }
         if !self.spec.host_network() {
             let mut abilities = kubelet.abilities.subscribe();
             if timeout(NETWORK_PATIENCE, abilities.wait_for(|abilities| abilities.network)).await.is_err() {

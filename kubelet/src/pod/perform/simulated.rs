@@ -1,19 +1,24 @@
-//! The steps of a pod on a hollow node. Each succeeds at once and touches nothing: no image, volume or process exists.
+//! The steps of a pod on a hollow node. Each asks of the API what a real one would, and touches nothing: no image,
+//! file or process exists.
 
 use jiff::Timestamp;
 
-use super::{Job, Result, lacks};
+use super::{Job, Result, because, lacks};
 use crate::hollow::Simulation;
 use crate::pod::handle::Message;
 use crate::pod::spec::{Member, Role};
-use crate::pod::state::{Exit, Image, Problem, Run, Sandbox, SandboxPhase};
-use crate::pod::step::{Action, Observation, Outcome, Step};
+use crate::pod::state::{BAD_CONFIG, Exit, Image, Problem, Run, Sandbox, SandboxPhase};
+use crate::pod::step::{Action, Observation, Outcome, Step, UNMOUNT_FAILED};
 use crate::probe::ProbeKind;
 
 impl Job {
     pub(super) async fn simulate(&self, simulation: &Simulation, step: &Step) -> Result {
         Ok(match step {
             Step::Observe => Outcome::Observed(self.as_believed()),
+            Step::Mount => {
+                self.kubelet().volumes.set_up(&self.spec.pod).await.map_err(because("FailedMount"))?;
+                Outcome::Done
+            }
             Step::RunSandbox => Outcome::Sandbox(self.simulated_sandbox(simulation)?),
             Step::Resize => {
                 let resized =
@@ -21,14 +26,19 @@ impl Job {
                 let runs = self.spec.members().filter_map(resized).collect();
                 Outcome::Resized { pod: self.spec.sizes().cloned().collect(), runs }
             }
-            Step::StopSandbox | Step::Purge => {
+            Step::StopSandbox => {
                 simulation.release_address(self.spec.uid());
+                Outcome::Done
+            }
+            Step::Release | Step::Purge => {
+                simulation.release_address(self.spec.uid());
+                self.kubelet().volumes.release(self.spec.uid()).await.map_err(because(UNMOUNT_FAILED))?;
                 Outcome::Done
             }
             Step::On(name, action) => {
                 self.simulate_on(self.spec.member(name).ok_or_else(|| lacks("container"))?, action).await?
             }
-            Step::Mount | Step::Release | Step::RemoveSandbox(_) | Step::RemoveContainer(_) => Outcome::Done,
+            Step::RemoveSandbox(_) | Step::RemoveContainer(_) => Outcome::Done,
         })
     }
 
@@ -59,6 +69,7 @@ impl Job {
                 Outcome::Image(Image { wanted: image.clone(), name: image.clone(), ..Image::default() })
             }
             Action::Create => {
+                Box::pin(self.environment(member)).await.map_err(because(BAD_CONFIG))?;
                 self.normal(Some(member), "Created", &format!("Created container: {name}"));
                 let attempt = self.state.container(name).next_attempt();
                 Outcome::Created(Box::new(Run::created(new_id(), self.sandbox()?.id.clone(), attempt, member)))

@@ -4,6 +4,9 @@
 //! the pod's folder before the driver is asked, so that a later kubelet can undo whatever may have been done.
 
 mod api;
+mod expansion;
+mod meter;
+mod mount_table;
 mod publication;
 mod record;
 mod removal;
@@ -12,16 +15,18 @@ mod volume;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use futures::stream::{self, BoxStream, StreamExt};
 use k8s_openapi::api::core::v1::{Node, NodeStatus};
+use keelson_client::Recorder;
 use keelson_plugins::Drivers;
 use keelson_plugins::rpc::{Call, Peer};
-use kube::Client;
+use kube::{Client, ResourceExt};
 use tokio::sync::{Mutex, Notify, OwnedMutexGuard, watch};
 use tokio::task::AbortHandle;
 
+use self::meter::Meter;
 use self::record::{Progress, Record};
 pub(crate) use self::volume::Volume;
 use crate::error::{Error, Result, blocking};
@@ -31,6 +36,7 @@ pub struct Csi {
     root: PathBuf,
     pub(crate) drivers: Drivers,
     client: Option<Client>,
+    recorder: OnceLock<Recorder>,
     node: watch::Receiver<Arc<Node>>,
     uses: watch::Sender<BTreeMap<Key, Use>>,
 }
@@ -47,6 +53,7 @@ struct Use {
     turn: Turn,
     /// The task that looks after it once it is published, and a way to wake that.
     upkeep: Option<(AbortHandle, Arc<Notify>)>,
+    meter: Meter,
 }
 
 /// A registered driver.
@@ -70,7 +77,8 @@ impl Csi {
         client: Option<Client>,
         node: watch::Receiver<Arc<Node>>,
     ) -> Result<Self> {
-        let csi = Self { root: root_dir.into(), drivers, client, node, uses: watch::Sender::default() };
+        let (recorder, uses) = Default::default();
+        let csi = Self { root: root_dir.into(), drivers, client, recorder, node, uses };
         let root = csi.root.clone();
         for record in blocking(move || record::read_all(&root)).await? {
             csi.enter(record);
@@ -99,12 +107,29 @@ impl Csi {
         of_pod(&uses, uid).filter_map(|it| it.upkeep.as_ref()).for_each(|(_, wake)| wake.notify_one());
     }
 
-    /// A use that is known already keeps its progress.
+    /// A use that is known already keeps its progress, and any attachment that it may rest on. Until then that follows
+    /// the CSIDriver object, which may be installed after the pod was made.
     fn enter(&self, record: Record) {
         self.uses.send_modify(|uses| {
             let turn = uses.values().find(|other| other.record.is_same_volume(&record)).map(|other| other.turn.clone());
-            uses.entry(record.key()).or_insert(Use { record, turn: turn.unwrap_or_default(), upkeep: None });
+            let attachment = record.attachment.clone();
+            let new = Use { record, turn: turn.unwrap_or_default(), upkeep: None, meter: Meter::default() };
+            let known = &mut uses.entry(new.record.key()).or_insert(new).record;
+            if known.progress == Progress::Reserved || known.attachment.is_empty() {
+                known.attachment = attachment;
+            }
         });
+    }
+
+    /// Whether `holds` of any other use of the same volume.
+    fn has_other_use(&self, record: &Record, holds: impl Fn(&Record) -> bool) -> bool {
+        let is_other = |other: &Record| other.is_same_volume(record) && other.key() != record.key();
+        self.uses.borrow().values().any(|it| is_other(&it.record) && holds(&it.record))
+    }
+
+    fn recorder(&self) -> Option<&Recorder> {
+        let client = self.client.clone()?;
+        Some(self.recorder.get_or_init(|| Recorder::new(client, "kubelet", Some(&self.node.borrow().name_any()))))
     }
 
     fn record(&self, key: &Key) -> Option<Record> {

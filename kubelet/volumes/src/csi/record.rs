@@ -111,6 +111,17 @@ impl Record {
         }
     }
 
+    /// Where upstream's kubelet, and some drivers, look up which volume a staging folder belongs to.
+    pub(super) fn file_beside_staging(&self, root: &Path) -> Option<PathBuf> {
+        (self.form == Form::Filesystem).then(|| self.staging(root).with_file_name(FILE))
+    }
+
+    pub(super) fn write_beside_staging(&self, root: &Path) -> Result<()> {
+        let Some(file) = self.file_beside_staging(root) else { return Ok(()) };
+        let content = serde_json::json!({"driverName": self.driver, "volumeHandle": self.handle});
+        keelson_plugins::write_durably(&file, content.to_string().as_bytes()).at("write", &file)
+    }
+
     pub(super) fn write(&self, root: &Path) -> Result<()> {
         let (file, mut content) = (self.file(root), serde_json::json!(self));
         content["version"] = VERSION.into();

@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures::future::join_all;
+use keelson_plugins::rpc::Code;
 use keelson_plugins::wire::csi::{Feature, NodeGetCapabilities, NodeUnpublishVolume, NodeUnstageVolume};
 
+use super::mount_table::has_mount;
 use super::record::{Form, Lifecycle, Progress, Record};
 use super::{Csi, of_pod, text};
-use crate::error::{At, Result, blocking};
+use crate::error::{At, Error, Result, blocking};
 
 impl Csi {
     /// A volume whose driver is down does not keep the pod's others attached.
@@ -36,12 +38,9 @@ impl Csi {
             self.note(&mut record, Progress::Staged).await?;
         }
         let staging = record.staging(&self.root);
-        let shares_staging = |other: &Record| {
-            other.progress >= Progress::Staged && other.key() != record.key() && other.staging(&self.root) == staging
-        };
-        let is_last =
-            !self.uses.borrow().values().any(|it| it.record.is_same_volume(&record) && shares_staging(&it.record));
-        if is_last && record.lifecycle == Lifecycle::Persistent {
+        let shares_staging =
+            |other: &Record| other.progress >= Progress::Staged && other.staging(&self.root) == staging;
+        if !self.has_other_use(&record, shares_staging) && record.lifecycle == Lifecycle::Persistent {
             *staged = None;
             self.unstage(&record, staging).await?;
         }
@@ -54,22 +53,45 @@ impl Csi {
     async fn unpublish(&self, record: &Record) -> Result<()> {
         let (target, form) = (record.target(&self.root), record.form);
         let request = NodeUnpublishVolume { volume_id: record.handle.clone(), target_path: text(&target) };
-        self.driver(&record.driver).await?.call(request).await?;
+        unless_forgotten(self.driver(&record.driver).await?.call(request).await, &target).await?;
         blocking(move || remove_with_parent(&target, form == Form::Block)).await
     }
 
     async fn unstage(&self, record: &Record, staging: PathBuf) -> Result<()> {
-        if record.progress >= Progress::Staged {
+        // A driver may have refused, and yet have come half way.
+        if record.progress >= Progress::Staged || has_mount(staging.clone()).await? {
             let driver = self.driver(&record.driver).await?;
             if driver.call(NodeGetCapabilities {}).await?.has(Feature::StageUnstageVolume) {
-                driver
-                    .call(NodeUnstageVolume { volume_id: record.handle.clone(), staging_target_path: text(&staging) })
-                    .await?;
+                let request =
+                    NodeUnstageVolume { volume_id: record.handle.clone(), staging_target_path: text(&staging) };
+                unless_forgotten(driver.call(request).await, &staging).await?;
             }
         }
-        let has_own_parent = record.form == Form::Filesystem;
-        blocking(move || remove_with_parent(&staging, has_own_parent)).await
+        if has_mount(staging.clone()).await? {
+            return Err(Error::Invalid(format!(
+                "CSI driver {} has left a mount at {}",
+                record.driver,
+                staging.display()
+            )));
+        }
+        let file = record.file_beside_staging(&self.root);
+        blocking(move || {
+            file.as_deref().map_or(Ok(()), remove_if_empty)?;
+            // Drivers keep notes of their own there. Those are no reason to keep a pod, or a disk attached.
+            if let Err(error) = remove_with_parent(&staging, file.is_some()) {
+                tracing::warn!("{error}");
+            }
+            Ok(())
+        })
+        .await
     }
+}
+
+/// A driver that no longer knows a volume will never take it back, and need not if nothing is mounted. That is so when
+/// it has deleted an inline volume and its answer was lost, or when a reboot has taken its memory.
+async fn unless_forgotten(answer: Result<()>, path: &Path) -> Result<()> {
+    let is_unknown = matches!(&answer, Err(Error::Driver { cause, .. }) if cause.code() == Code::NotFound);
+    if is_unknown && !has_mount(path.into()).await? { Ok(()) } else { answer }
 }
 
 fn remove_with_parent(path: &Path, has_own_parent: bool) -> Result<()> {

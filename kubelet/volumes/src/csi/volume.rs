@@ -94,6 +94,10 @@ impl Volume {
         self.record.lifecycle == Lifecycle::Persistent && driver.attach_required != Some(false)
     }
 
+    pub(super) fn is_for_one_pod(&self) -> bool {
+        self.access_modes.iter().any(|mode| mode == "ReadWriteOncePod")
+    }
+
     pub(super) fn needs_staging(&self, able: &Capabilities) -> bool {
         self.record.lifecycle == Lifecycle::Persistent && able.has(Feature::StageUnstageVolume)
     }
