@@ -3,6 +3,8 @@
 #
 #   kubectl -n kube-system create configmap keelson-proxy --from-literal=apiHost=192.168.1.10 \
 #     --from-literal=apiPort=6443 --from-literal=clusterCIDR=10.244.0.0/16 --from-literal=mode=ebpf
+#
+# If the network plugin enforces NetworkPolicy, add --network-policy=false to the arguments below.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: keelson-proxy, namespace: kube-system}
@@ -38,6 +40,8 @@ spec:
       serviceAccountName: keelson-proxy
       priorityClassName: system-node-critical
       hostNetwork: true
+      # To find the open connections of pods when eBPF mode is left.
+      hostPID: true
       nodeSelector: {kubernetes.io/os: linux}
       tolerations:
         - operator: Exists

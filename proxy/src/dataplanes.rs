@@ -22,12 +22,34 @@ pub(crate) struct Dataplanes {
 }
 
 /// Whether another proxy has had rules on this node.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Predecessor {
     Unknown,
     Absent,
-    /// It restores its rules for as long as it runs, so they are looked for again and again.
-    Seen,
+    /// It restores its rules for as long as it runs. The count is of the looks since they were last found.
+    Seen(u8),
+}
+
+impl Predecessor {
+    /// A tick apart, these span several of kube-proxy's own rounds of repair.
+    const CLOSE_LOOKS: u8 = 120;
+
+    /// One that has long been quiet may be idle and not stopped, so audits still look for it.
+    fn is_due(self, is_audit: bool) -> bool {
+        match self {
+            Self::Unknown => true,
+            Self::Absent => false,
+            Self::Seen(looks) => is_audit || looks < Self::CLOSE_LOOKS,
+        }
+    }
+
+    fn after_look(self, is_found: bool) -> Self {
+        match self {
+            _ if is_found => Self::Seen(0),
+            Self::Seen(looks) => Self::Seen(looks.saturating_add(1)),
+            Self::Unknown | Self::Absent => Self::Absent,
+        }
+    }
 }
 
 /// Conntrack carries a flow for as long as any NAT hook stays, whoever picked its backend.
@@ -76,6 +98,12 @@ impl Dataplanes {
         self.get(self.active)
     }
 
+    /// The active dataplane, and those that drain.
+    fn carriers(&mut self) -> impl Iterator<Item = &mut Box<dyn Dataplane>> {
+        let carries = |mode: &Mode| *mode == self.active || self.draining.contains_key(mode);
+        self.all.iter_mut().filter_map(move |(mode, dataplane)| carries(mode).then_some(dataplane))
+    }
+
     /// Picks the mode for the first `sync`.
     pub(crate) fn start_in(&mut self, mode: Mode) -> Result<()> {
         self.get(mode)?.probe()?;
@@ -88,6 +116,7 @@ impl Dataplanes {
         // Only to learn which UDP frontends go: what cannot be read must still be repaired.
         let mut before = self.active()?.read().unwrap_or_default();
         let rejected = self.active()?.sync(settings, table)?;
+        self.succeed_ebpf(table);
         before.retain(|key, _| !table.contains_key(key));
         // Those that did not change count too: their flows may have begun while the rules were missing.
         let keys = before.keys().chain(table.keys()).filter(|key| key.protocol == Protocol::Udp);
@@ -107,10 +136,8 @@ impl Dataplanes {
     fn forget_stale_flows(&mut self, mut changes: Vec<Change>, rejected: &[Rejected]) -> Result<()> {
         let rejected: BTreeSet<_> = rejected.iter().map(|rejected| rejected.key).collect();
         changes.retain(|change| change.key.protocol == Protocol::Udp && !rejected.contains(&change.key));
-        let carriers =
-            self.all.iter_mut().filter(|(mode, _)| **mode == self.active || self.draining.contains_key(mode));
-        for (_, dataplane) in carriers.filter(|_| !changes.is_empty()) {
-            dataplane.forget_stale_flows(&changes)?;
+        if !changes.is_empty() {
+            self.carriers().try_for_each(|dataplane| dataplane.forget_stale_flows(&changes))?;
         }
         if !self.to_drain.is_empty() {
             self.missed = changes;
@@ -133,7 +160,18 @@ impl Dataplanes {
         }
         ensure!(new.is_intact()?, "{mode} mode is not hooked into the kernel");
         self.active = mode;
+        self.succeed_ebpf(table);
         Ok(())
+    }
+
+    /// Conntrack has not seen the idle connections that were opened under eBPF mode, which is about to drain.
+    fn succeed_ebpf(&mut self, table: &Frontends) {
+        let is_due = self.active != Mode::Ebpf
+            && self.to_drain.contains(&Mode::Ebpf)
+            && self.get(Mode::Ebpf).and_then(Dataplane::presence).is_ok_and(|it| it == Presence::Active);
+        if is_due && let Err(error) = self.active().and_then(|active| active.avoid_open_sockets(table)) {
+            tracing::warn!("{error}; a new connection may take the source port of an idle one");
+        }
     }
 
     /// Moves each inactive mode on: from taking flows to draining, and from draining to gone.
@@ -144,6 +182,9 @@ impl Dataplanes {
             outcome = outcome.and(self.retire_one(mode).with_context(|| format!("cannot retire {mode} mode")));
         }
         self.missed = Vec::new();
+        if !self.draining.is_empty() {
+            outcome = outcome.and(self.carriers().try_for_each(|it| it.avoid_foreign_flows()).map_err(Into::into));
+        }
         outcome
     }
 
@@ -173,17 +214,13 @@ impl Dataplanes {
     }
 
     /// Removes kube-proxy's rules, once the active mode holds the whole table. True if they were taking new flows.
-    pub(crate) fn take_over(&mut self) -> Result<bool> {
-        if self.kube_proxy == Predecessor::Absent {
+    pub(crate) fn take_over(&mut self, is_audit: bool) -> Result<bool> {
+        if !self.kube_proxy.is_due(is_audit) {
             return Ok(false);
         }
-        let Some(rules) = KubeProxyRules::find() else {
-            if self.kube_proxy == Predecessor::Unknown {
-                self.kube_proxy = Predecessor::Absent;
-            }
-            return Ok(false);
-        };
-        self.kube_proxy = Predecessor::Seen;
+        let rules = KubeProxyRules::find();
+        self.kube_proxy = self.kube_proxy.after_look(rules.is_some());
+        let Some(rules) = rules else { return Ok(false) };
         let were_active = !rules.is_draining();
         if were_active && !is_carried_by_conntrack(self.active) {
             rules.keep_flows_translated()?;
@@ -200,5 +237,23 @@ impl Dataplanes {
             dataplane.cleanup().with_context(|| format!("cannot clean up {mode} mode"))
         };
         self.all.iter_mut().map(clean).collect::<Vec<_>>().into_iter().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kube_proxy_is_looked_for_at_each_tick_only_while_it_has_lately_been_seen() {
+        let after = |found: bool, quiet: usize| {
+            let last = (0..quiet).fold(Predecessor::Unknown.after_look(found), |it, _| it.after_look(false));
+            [false, true].map(|is_audit| last.is_due(is_audit))
+        };
+        assert_eq!(
+            [after(false, 0), after(true, 60), after(true, 1000)],
+            [[false, false], [true, true], [false, true]]
+        );
+        assert!(Predecessor::Seen(u8::MAX).after_look(true).is_due(false));
     }
 }

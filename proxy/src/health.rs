@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use http::StatusCode;
 use jiff::Timestamp;
+use keelson_client::Name;
 use keelson_dataplane::Mode;
 use parking_lot::Mutex;
 use prometheus_client::metrics::{counter::Counter, family::Family};
@@ -16,7 +17,7 @@ use tokio::task::JoinSet;
 
 use crate::http::{Handler, Response, not_found, response, serve};
 use crate::metrics::Labels;
-use crate::model::{HealthCheck, Name};
+use crate::model::HealthCheck;
 
 #[derive(Default)]
 struct State {

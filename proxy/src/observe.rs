@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1 as core;
-use keelson_client::{Backoff, Recorder};
+use keelson_client::{Backoff, Name, Recorder, Update};
 use kube::api::ListParams;
-use kube::runtime::watcher::{Config, Event};
+use kube::runtime::watcher::Config;
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 
 use crate::engine::Input;
-use crate::model::{Name, PROXY_NAME_LABEL, Pod, Service, Slice, Update};
+use crate::model::{PROXY_NAME_LABEL, Pod, Service, Slice};
 
 const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 
@@ -59,30 +59,18 @@ impl Observer {
         input: fn(Update<T>) -> Input,
     ) where
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+        T: Send + 'static,
     {
-        let reduce = |object: &K| {
-            parse(object).unwrap_or_else(|error| {
+        let recorder = self.recorder.clone();
+        let reduce = move |object: K| {
+            parse(&object).unwrap_or_else(|error| {
                 tracing::warn!("skipping {} {}: {error:#}", K::kind(&()), Name::of(object.meta()));
-                self.recorder.warning(&object.object_ref(&()), "NotProxied", format!("skipped as invalid: {error:#}"));
+                recorder.warning(&object.object_ref(&()), "NotProxied", format!("skipped as invalid: {error:#}"));
                 None
             })
         };
-        let mut events = keelson_client::watch(Api::<K>::all(self.client.clone()), config);
-        let mut listing = BTreeMap::new();
-        while let Some(event) = events.next().await {
-            let update = match event {
-                Event::Apply(object) => Update::One(Name::of(object.meta()), reduce(&object)),
-                Event::Delete(object) => Update::One(Name::of(object.meta()), None),
-                Event::InitDone => Update::All(std::mem::take(&mut listing)),
-                Event::Init => {
-                    listing.clear();
-                    continue;
-                }
-                Event::InitApply(object) => {
-                    listing.extend(reduce(&object).map(|reduced| (Name::of(object.meta()), reduced)));
-                    continue;
-                }
-            };
+        let mut updates = keelson_client::follow(Api::all(self.client.clone()), config, reduce);
+        while let Some(update) = updates.next().await {
             // The engine is gone only while the process ends.
             _ = self.inputs.send(input(update));
         }

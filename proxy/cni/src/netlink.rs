@@ -10,7 +10,7 @@ use std::os::fd::AsRawFd;
 use futures::TryStreamExt;
 use ipnet::IpNet;
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags};
-use netlink_packet_route::link::{InfoData, InfoVeth, LinkAttribute, LinkFlags};
+use netlink_packet_route::link::{InfoData, InfoVeth, LinkAttribute, LinkFlags, LinkMessage};
 use netlink_packet_route::neighbour::NeighbourFlags;
 use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteScope};
 use nix::errno::Errno;
@@ -140,12 +140,8 @@ impl Netlink {
         let step = || format!("find link {name}");
         let found = self.0.link().get().match_name(name).execute().try_next().await.map_err(failed(step()))?;
         let message = found.ok_or_else(|| Error { step: step(), cause: Errno::ENODEV.into() })?;
-        let mtu = message.attributes.iter().find_map(|attribute| match attribute {
-            LinkAttribute::Mtu(mtu) => Some(*mtu),
-            _ => None,
-        });
         let is_up = message.header.flags.contains(LinkFlags::Up);
-        Ok(Link { name: name.into(), index: message.header.index, mtu: mtu.unwrap_or_default(), is_up })
+        Ok(Link { name: name.into(), index: message.header.index, mtu: mtu_of(&message).unwrap_or_default(), is_up })
     }
 
     /// The MTU of the link that holds `address`, if any does.
@@ -154,10 +150,7 @@ impl Netlink {
         let held = self.0.address().get().set_address_filter(address).execute().try_collect::<Vec<_>>().await;
         let Some(index) = held.map_err(failed(step()))?.first().map(|held| held.header.index) else { return Ok(None) };
         let link = self.0.link().get().match_index(index).execute().try_next().await.map_err(failed(step()))?;
-        Ok(link.into_iter().flat_map(|link| link.attributes).find_map(|attribute| match attribute {
-            LinkAttribute::Mtu(mtu) => Some(mtu),
-            _ => None,
-        }))
+        Ok(link.as_ref().and_then(mtu_of))
     }
 
     /// Makes a veth pair with one end here, already up, and the other in `namespace`.
@@ -316,13 +309,25 @@ impl Netlink {
     }
 }
 
-/// Runs `work` in a network namespace. A thread of its own enters it, so the caller stays where it is.
+fn mtu_of(link: &LinkMessage) -> Option<u32> {
+    link.attributes.iter().find_map(|attribute| match attribute {
+        LinkAttribute::Mtu(mtu) => Some(*mtu),
+        _ => None,
+    })
+}
+
+/// Runs `work` in a network namespace. The caller stays where it is.
 pub fn within<T: Send>(namespace: &File, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    on_own_thread(|| {
+        setns(namespace, CloneFlags::CLONE_NEWNET)?;
+        work()
+    })
+}
+
+/// Namespaces belong to a thread, so whatever `work` enters ends with it.
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     std::thread::scope(|scope| {
-        let visitor = std::thread::Builder::new().spawn_scoped(scope, || {
-            setns(namespace, CloneFlags::CLONE_NEWNET)?;
-            work()
-        })?;
+        let visitor = std::thread::Builder::new().spawn_scoped(scope, work)?;
         visitor.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }

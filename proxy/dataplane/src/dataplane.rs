@@ -80,7 +80,8 @@ pub struct BackendCounters {
 ///
 /// For this to break no connection, an *active* dataplane must pass on untouched (no translation, masquerade or
 /// refusal) a TCP or SCTP packet that neither opens a connection nor belongs to one that it knows. A datagram has no
-/// such mark, so the dataplane that meets it first may take its flow over.
+/// such mark, so the dataplane that meets it first may take its flow over. Nor may a new flow be made to look
+/// like an open one that the other dataplane began: see `avoid_foreign_flows` and `avoid_open_sockets`.
 pub trait Dataplane: Send {
     fn mode(&self) -> Mode;
 
@@ -127,6 +128,19 @@ pub trait Dataplane: Send {
 
     /// How many flows `cleanup` would break or change.
     fn open_flows(&mut self) -> Result<usize>;
+
+    /// Keeps new flows off the source ports of those that other dataplanes masquerade now. A `sync` that makes this one
+    /// active does so too, and the caller repeats it every second while any dataplane drains. A dataplane whose ports
+    /// conntrack picks has nothing to do.
+    fn avoid_foreign_flows(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Keeps new flows from looking like a connection that a socket of the node or of a pod has straight to a backend. The
+    /// caller does this between the `sync` of this dataplane and the `drain` of one that translates at the socket.
+    fn avoid_open_sockets(&mut self, _frontends: &Frontends) -> Result<()> {
+        Ok(())
+    }
 
     /// Removes all that is this dataplane's and nothing else. Succeeds when there is nothing.
     fn cleanup(&mut self) -> Result<()>;

@@ -13,7 +13,7 @@ use crate::keeper::Keeper;
 use crate::maps::Maps;
 use crate::pins::Pins;
 use crate::table::{self, Table};
-use crate::{Config, Step, encode, expiry, hooks, probe, sys};
+use crate::{Config, Step, encode, expiry, hooks, probe, reservation, sys};
 
 pub struct Ebpf {
     config: Config,
@@ -78,6 +78,11 @@ impl Dataplane for Ebpf {
 
         hooks::attach_to_cgroup(&self.pins, &self.config.cgroup_path)?;
         let keeper = Keeper::start(&self.pins, &maps)?;
+        if !maps.is_active()?
+            && let Err(error) = reservation::renew(&maps)
+        {
+            tracing::warn!("{error}; a new connection may take the source port of an earlier mode's");
+        }
         // Last, because a flow that one hook began would break at a hook that is not there yet.
         let namespace = sys::namespace_cookie().step(|| "identify the network namespace".into())?;
         maps.node.set(&0, &Node { namespace, active: 1, masquerade_egress: settings.masquerade_egress.into() })?;
@@ -137,6 +142,10 @@ impl Dataplane for Ebpf {
         let Some(maps) = self.maps()? else { return Ok(0) };
         let (census, _) = expiry::sweep_flows(&self.pins, &maps)?;
         Ok(census.translating + maps.totals.only()?.sockets as usize)
+    }
+
+    fn avoid_foreign_flows(&mut self) -> Result<()> {
+        self.maps()?.map_or(Ok(()), |maps| reservation::renew(&maps))
     }
 
     fn cleanup(&mut self) -> Result<()> {

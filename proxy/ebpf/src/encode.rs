@@ -7,7 +7,8 @@ use ipnet::IpNet;
 use keelson_dataplane::{
     Backend, Balancing, Frontend, FrontendKey, KernelEntry, Masquerade, Protocol, Settings, Target,
 };
-use keelson_ebpf::{Address, Clients, Endpoint, Pool, Prefix, Range, Service, Slot};
+use keelson_dataplane_netfilter::Connection;
+use keelson_ebpf::{Address, Clients, Endpoint, Hook, Pool, Prefix, Range, Service, Slot, Tuple};
 
 use crate::maglev;
 
@@ -230,6 +231,18 @@ pub(crate) fn backend(endpoint: &Endpoint) -> Backend {
 
 pub(crate) fn key(endpoint: &Endpoint) -> Option<FrontendKey> {
     Some(FrontendKey::new(backend(endpoint).address(), Protocol::from_number(endpoint.protocol.try_into().ok()?)?))
+}
+
+/// The flow's requests, as the egress hook sees them.
+pub(crate) fn leaving(Connection { protocol, source, destination }: &Connection) -> Tuple {
+    Tuple {
+        source: address(source.ip()),
+        destination: address(destination.ip()),
+        source_port: source.port().to_be(),
+        destination_port: destination.port().to_be(),
+        protocol: protocol.number().into(),
+        hook: Hook::EGRESS,
+    }
 }
 
 #[cfg(test)]

@@ -54,7 +54,7 @@ fn census(flows: &HashMap<Tuple, Flow>, now: Duration, is_crowded: bool) -> Cens
     census
 }
 
-fn now() -> Result<Duration> {
+pub(crate) fn now() -> Result<Duration> {
     clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).map(Duration::from).step(|| "read the clock".into())
 }
 

@@ -2,7 +2,8 @@
 //!
 //! A frontend becomes map entries in `encode`, and `table` swaps them into the kernel. `pins` loads the programs and
 //! keeps all of it alive between processes, and `hooks` attaches them. Meanwhile one thread, the `keeper`, hooks each
-//! link that `links` reports, and has `expiry` remove idle flows.
+//! link that `links` reports, and has `expiry` remove idle flows. Around a switch of modes, a `reservation` keeps new
+//! flows off each source port that conntrack uses.
 //!
 //! The [`filter`] that enforces NetworkPolicy stands apart from all that, and works beside any mode.
 
@@ -17,13 +18,13 @@ mod maglev;
 mod maps;
 mod pins;
 mod probe;
+mod reservation;
 mod sys;
 mod table;
 
 use std::path::PathBuf;
 
 pub use dataplane::Ebpf;
-pub use sys::trim_heap;
 
 #[derive(Clone, Debug)]
 pub struct Config {

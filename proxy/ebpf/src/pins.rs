@@ -107,7 +107,7 @@ impl Pins {
             make(&self.programs)?;
             make(&self.version.join("maps"))?;
             self.load_object(capacity)?;
-            sys::trim_heap();
+            keelson_process::trim_heap();
         }
         Ok(())
     }

@@ -282,16 +282,3 @@ pub(crate) fn namespace_cookie() -> io::Result<u64> {
     };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(cookie) }
 }
-
-/// Gives free memory back to the kernel. Loading a program, a listing or a whole sync needs several times the memory
-/// that stays in use, and glibc would keep all of it.
-pub fn trim_heap() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: these calls take the allocator's own locks, and touch only its settings and memory that is free.
-    unsafe {
-        // glibc raises these after a large block is freed, and `malloc_trim` leaves the top of a thread's heap to them.
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 20);
-        libc::malloc_trim(0);
-    }
-}

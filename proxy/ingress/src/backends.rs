@@ -7,9 +7,8 @@ use std::net::{IpAddr, SocketAddr};
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::networking::v1::IngressBackend;
+use keelson_client::{Name, Update};
 use kube::ResourceExt;
-
-use crate::observe::{Name, Update};
 
 pub(crate) const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
@@ -118,7 +117,7 @@ pub(crate) struct Endpoints {
 pub(crate) struct Backends {
     pub(crate) services: BTreeMap<Name, Service>,
     /// By service, then by their own names.
-    slices: BTreeMap<Name, BTreeMap<String, Slice>>,
+    slices: BTreeMap<Name, BTreeMap<Box<str>, Slice>>,
     service_of_slice: BTreeMap<Name, Name>,
 }
 

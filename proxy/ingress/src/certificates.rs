@@ -1,7 +1,7 @@
 //! TLS: certificates from Secrets, chosen by the name that the client asks for.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use k8s_openapi::api::core::v1::Secret;
 use keelson_tls::provider;
@@ -50,6 +50,18 @@ impl fmt::Debug for ByServerName {
 
 impl ResolvesServerCert for ByServerName {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        self.0.read().routes.as_ref()?.certificate(hello.server_name().unwrap_or_default())
+        static STAND_IN: LazyLock<Option<Arc<CertifiedKey>>> = LazyLock::new(|| {
+            self_signed().inspect_err(|error| tracing::warn!("cannot make a stand-in certificate: {error:#}")).ok()
+        });
+        let name = hello.server_name().unwrap_or_default();
+        let own = self.0.read().routes.as_ref().and_then(|routes| routes.certificate(name));
+        own.or_else(|| STAND_IN.clone())
     }
+}
+
+/// For a name that has no certificate, and for a client that dials an address and so gives no name. It proves nothing,
+/// and shows no other site's names.
+fn self_signed() -> anyhow::Result<Arc<CertifiedKey>> {
+    let issued = rcgen::generate_simple_self_signed([format!("{}.invalid", crate::NAME)])?;
+    Ok(Arc::new(CertifiedKey::from_der(vec![issued.cert.into()], issued.signing_key.into(), &provider())?))
 }

@@ -3,11 +3,9 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::networking::v1::{Ingress, IngressClass, IngressClassSpec};
-use keelson_client::{Backoff, describe, status_code};
+use keelson_client::{Backoff, Name, describe, status_code};
 use kube::api::{ListParams, ObjectMeta, PostParams};
 use kube::{Api, Client, ResourceExt};
-
-use crate::observe::Name;
 
 pub(crate) const CONTROLLER: &str = "keelson.dev/ingress";
 const OWN_CLASS: &str = "keelson";

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::stream::{self, StreamExt};
 use k8s_openapi::api::networking::v1::{Ingress, IngressLoadBalancerIngress as Address};
-use keelson_client::{Recorder, WorkQueue, describe, status_code};
+use keelson_client::{Name, Recorder, WorkQueue, describe, status_code};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client, Resource, ResourceExt};
 use parking_lot::RwLock;
@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::NAME;
 use crate::model::Model;
-use crate::observe::{self, Name};
+use crate::observe;
 
 /// The most changes that share one rebuilding of the routes.
 const BATCH: usize = 256;

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, HOST, UPGRADE};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, HOST, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, Version};
 use http_body_util::{Either, Full};
@@ -23,7 +23,7 @@ use crate::backends::Endpoints;
 use crate::headers::{self, Caller};
 use crate::model::Model;
 
-/// How many endpoints are tried while none accepts the connection. A request that was sent is never repeated.
+/// How often a request is tried while it reaches nobody, or gets no answer and is safe to repeat.
 const ATTEMPTS: usize = 3;
 const CONNECT_TIME: Duration = Duration::from_secs(2);
 /// Shorter than the five seconds after which many servers hang up, perhaps just as a request sets out.
@@ -67,6 +67,10 @@ impl Forwarder {
         let endpoints = self.route(authority.host(), head.uri.path())?;
         headers::cross_hop(&mut head.headers);
         headers::introduce(&mut head.headers, &authority, caller).ok_or(StatusCode::BAD_REQUEST)?;
+        // Unless it is told, the client takes a GET of unknown length for one without a body.
+        if !endpoints.speak_http2 && !body.is_end_stream() && !head.headers.contains_key(CONTENT_LENGTH) {
+            head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
 
         let mut response = self.send(&head, Upload::new(body), endpoints).await?;
         headers::cross_hop(response.headers_mut());
@@ -94,19 +98,24 @@ impl Forwarder {
         mut endpoints: Endpoints,
     ) -> Result<Response<Incoming>, StatusCode> {
         let client = if endpoints.speak_http2 { &self.http2 } else { &self.http1 };
-        for _ in 0..ATTEMPTS.min(endpoints.addresses.len()) {
-            let endpoint = endpoints.addresses.swap_remove(fastrand::usize(..endpoints.addresses.len()));
+        let is_repeatable = head.method.is_safe() && body.is_end_stream();
+        for _ in 0..ATTEMPTS {
+            let Some(index) = fastrand::choice(0..endpoints.addresses.len()) else { break };
+            let endpoint = endpoints.addresses.swap_remove(index);
             let head = addressed(head, endpoint, endpoints.speak_http2).ok_or(StatusCode::BAD_REQUEST)?;
             let answer = self.await_answer(client.request(Request::from_parts(head, body.clone())), &body).await;
-            match answer.ok_or(StatusCode::GATEWAY_TIMEOUT)? {
+            let error = match answer.ok_or(StatusCode::GATEWAY_TIMEOUT)? {
                 Ok(response) => return Ok(response),
-                Err(error) => {
-                    let is_unsent = error.is_connect();
-                    tracing::debug!("no answer from {endpoint}: {:#}", anyhow::Error::from(error));
-                    if !is_unsent {
-                        break;
-                    }
-                }
+                Err(error) => error,
+            };
+            let was_sent = !error.is_connect();
+            tracing::debug!("no answer from {endpoint}: {:#}", anyhow::Error::from(error));
+            if was_sent && !is_repeatable {
+                break;
+            }
+            // It may only have closed a kept connection just as the request set out.
+            if was_sent && endpoints.addresses.is_empty() {
+                endpoints.addresses.push(endpoint);
             }
         }
         Err(StatusCode::BAD_GATEWAY)

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use http::header::{CONNECTION, COOKIE, FORWARDED, HOST, TE, UPGRADE};
+use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
 use http::uri::Authority;
 use http::{HeaderMap, HeaderName, HeaderValue, Version};
@@ -50,6 +50,10 @@ pub(crate) fn cross_hop(headers: &mut HeaderMap) {
     let upgrades = has_token(headers, CONNECTION, "upgrade") && !has_token(headers, UPGRADE, "h2c");
     let upgrade = headers.get(UPGRADE).filter(|_| upgrades).cloned();
     let takes_trailers = has_token(headers, TE, "trailers");
+    // The chunks say where the body ends, and a length beside them may well be another.
+    if headers.contains_key(TRANSFER_ENCODING) {
+        headers.remove(CONTENT_LENGTH);
+    }
     let named: Vec<String> = tokens(headers, CONNECTION).map(String::from).collect();
     for name in named.iter().map(String::as_str).chain(HOP_BY_HOP) {
         headers.remove(name);
@@ -104,6 +108,7 @@ mod tests {
             ("connection: keep-alive, Upgrade|upgrade: websocket", "connection: Upgrade|upgrade: websocket"),
             ("connection: Upgrade, HTTP2-Settings|upgrade: h2c|http2-settings: AA", ""),
             ("upgrade: websocket|te: gzip, trailers", "te: trailers"),
+            ("content-length: 1|transfer-encoding: chunked", ""),
         ] {
             let mut sent = headers(sent);
             cross_hop(&mut sent);

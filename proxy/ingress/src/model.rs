@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::networking::v1::Ingress;
+use keelson_client::{Name, Update};
 
 use crate::backends::Backends;
 use crate::certificates::Certificate;
 use crate::class::{self, Class};
-use crate::observe::{Change, Name, Update};
+use crate::observe::Change;
 use crate::routes::{Problem, Routes};
 
 #[derive(Default)]

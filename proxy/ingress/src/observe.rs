@@ -1,46 +1,17 @@
 //! Watches, reduced as they arrive to what routing needs.
 
-use std::collections::BTreeMap;
-use std::fmt::{self, Debug};
+use std::fmt::Debug;
 
-use futures::future::ready;
 use futures::stream::{BoxStream, StreamExt};
 use k8s_openapi::api::networking::v1::Ingress;
-use kube::runtime::watcher::{Config, Event};
-use kube::{Api, Client, Resource, ResourceExt};
+use keelson_client::Update;
+use kube::runtime::watcher::Config;
+use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 
 use crate::backends::{SERVICE_LABEL, Service, Slice};
 use crate::certificates::{self, Certificate};
 use crate::class::Class;
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct Name {
-    pub(crate) namespace: String,
-    pub(crate) name: String,
-}
-
-impl Name {
-    pub(crate) fn new(namespace: &str, name: &str) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
-    }
-
-    pub(crate) fn of(object: &impl ResourceExt) -> Self {
-        Self { namespace: object.namespace().unwrap_or_default(), name: object.name_any() }
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
-    }
-}
-
-pub(crate) enum Update<T> {
-    One(Name, Option<T>),
-    /// A whole list, which replaces all that was known.
-    All(BTreeMap<Name, T>),
-}
 
 pub(crate) enum Change {
     Ingresses(Update<Box<Ingress>>),
@@ -72,21 +43,5 @@ where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
     T: Send + 'static,
 {
-    let mut listing = BTreeMap::new();
-    let mut update = move |event: Event<K>| match event {
-        Event::Apply(object) => Some(Update::One(Name::of(&object), reduce(object))),
-        Event::Delete(object) => Some(Update::One(Name::of(&object), None)),
-        Event::InitDone => Some(Update::All(std::mem::take(&mut listing))),
-        Event::Init => {
-            listing.clear();
-            None
-        }
-        Event::InitApply(object) => {
-            let name = Name::of(&object);
-            listing.extend(reduce(object).map(|reduced| (name, reduced)));
-            None
-        }
-    };
-    let events = keelson_client::watch(Api::all(client.clone()), config);
-    events.filter_map(move |event| ready(update(event).map(change))).boxed()
+    keelson_client::follow(Api::all(client.clone()), config, reduce).map(change).boxed()
 }

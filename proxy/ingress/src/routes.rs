@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use k8s_openapi::api::networking::v1::{HTTPIngressPath, Ingress, IngressBackend, IngressSpec, IngressTLS};
+use keelson_client::Name;
 use percent_encoding::percent_decode_str;
 use rustls::sign::CertifiedKey;
 
 use crate::backends::{Backend, Backends};
 use crate::certificates::Certificate;
-use crate::observe::Name;
 
 /// The host of a rule that names none.
 const ANY_HOST: &str = "";
@@ -58,7 +58,7 @@ impl Routes {
     ) -> Self {
         ingresses.sort_by_key(|ingress| ingress.metadata.creation_timestamp.as_ref().map(|time| time.0));
         let mut routes = Self::default();
-        for (name, spec) in ingresses.into_iter().filter_map(|it| Some((Name::of(it), it.spec.as_ref()?))) {
+        for (name, spec) in ingresses.into_iter().filter_map(|it| Some((Name::of(&it.metadata), it.spec.as_ref()?))) {
             Builder { routes: &mut routes, name, spec, secrets, backends }.add();
         }
         routes

@@ -10,6 +10,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
+use keelson_client::{Name, Update};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -18,7 +19,7 @@ use tokio::net::{TcpListener, TcpStream};
 use super::*;
 use crate::backends::{SERVICE_LABEL, Service, Slice};
 use crate::class::{CONTROLLER, Class};
-use crate::observe::{Change, Name, Update};
+use crate::observe::Change;
 
 fn typed<K: DeserializeOwned>(value: Value) -> K {
     serde_json::from_str(&value.to_string()).unwrap()
@@ -61,7 +62,7 @@ fn model(specs: &[Value]) -> Model {
 
 fn service_at(model: &Model, host: &str, path: &str) -> String {
     let route = model.routes.as_ref().unwrap().find(host, path);
-    route.map(|route| route.backend.as_ref().unwrap().service.name.clone()).unwrap_or_default()
+    route.map(|route| route.backend.as_ref().unwrap().service.name.to_string()).unwrap_or_default()
 }
 
 fn problems(model: &Model, reason: &str) -> Vec<String> {
@@ -183,6 +184,38 @@ async fn echo(listener: TcpListener) {
     }
 }
 
+async fn open_door(model: Model, patience: Duration) -> SocketAddr {
+    let door = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = door.local_addr().unwrap();
+    tokio::spawn(listen::serve(door, None, Forwarder::new(Arc::new(RwLock::new(model)), patience)));
+    address
+}
+
+/// `rest` is the last headers, the empty line and the body.
+async fn call(door: SocketAddr, method_and_target: &str, rest: &str) -> String {
+    let (mut client, mut answer) = (TcpStream::connect(door).await.unwrap(), String::new());
+    let request = format!("{method_and_target} HTTP/1.1\r\nHost: a\r\nConnection: close\r\n{rest}");
+    client.write_all(request.as_bytes()).await.unwrap();
+    client.read_to_string(&mut answer).await.unwrap();
+    answer
+}
+
+#[tokio::test]
+async fn a_request_that_got_no_answer_is_repeated_only_if_that_is_safe() {
+    for (start, rest, status) in
+        [("GET /", "\r\n", "200"), ("POST /", "\r\n", "502"), ("GET /", "Content-Length: 1\r\n\r\n!", "502")]
+    {
+        let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let model = behind_web("http", &[(server.local_addr().unwrap(), json!({}))]);
+        tokio::spawn(async move {
+            server.accept().await.unwrap().0.read_u8().await.unwrap();
+            echo(server).await;
+        });
+        let answer = call(open_door(model, Duration::from_secs(60)).await, start, rest).await;
+        assert_eq!(answer.split(' ').nth(1), Some(status), "{start} {rest}");
+    }
+}
+
 #[tokio::test]
 async fn a_request_reaches_a_live_endpoint_whole_or_fails_with_the_right_status() {
     let (server, closed) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), tokio::net::TcpSocket::new_v4().unwrap());
@@ -197,17 +230,14 @@ async fn a_request_reaches_a_live_endpoint_whole_or_fails_with_the_right_status(
         ("http", vec![], "/", "503 Service Unavailable\n"),
     ] {
         let patience = Duration::from_millis(if target == "/hang" { 10 } else { 60_000 });
-        let forwarder = Forwarder::new(Arc::new(RwLock::new(behind_web(protocol, &endpoints))), patience);
-        let door = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let address = door.local_addr().unwrap();
-        tokio::spawn(listen::serve(door, None, forwarder));
+        let door = open_door(behind_web(protocol, &endpoints), patience).await;
         // The first endpoint is drawn by lot.
-        for _ in 0..10 {
-            let (mut client, mut answer) = (TcpStream::connect(address).await.unwrap(), String::new());
-            let request =
-                format!("POST {target} HTTP/1.1\r\nHost: a\r\nConnection: close\r\nContent-Length: 4\r\n\r\nbody");
-            client.write_all(request.as_bytes()).await.unwrap();
-            client.read_to_string(&mut answer).await.unwrap();
+        let framings = [
+            ("POST", "Content-Length: 4\r\n\r\nbody"),
+            ("GET", "Transfer-Encoding: chunked\r\n\r\n4\r\nbody\r\n0\r\n\r\n"),
+        ];
+        for (method, rest) in framings.into_iter().cycle().take(10) {
+            let answer = call(door, &format!("{method} {target}"), rest).await;
             assert!(answer.ends_with(expected), "{answer}");
         }
     }

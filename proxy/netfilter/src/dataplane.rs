@@ -1,14 +1,15 @@
 //! What the modes share: the split by address family, and conntrack.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 
 use keelson_dataplane::{
-    Change, Dataplane, Error, Family, FrontendKey, Frontends, KernelEntry, Mode, Presence, Rejected, Result, Settings,
+    Change, Dataplane, Error, Family, FrontendKey, Frontends, KernelEntry, Mode, Presence, Protocol, Rejected, Result,
+    Settings,
 };
 
 use crate::generation::Seal;
 use crate::netlink::Socket;
-use crate::{conntrack, loopback};
+use crate::{conntrack, loopback, sockets};
 
 /// One mode's rules for one address family. The methods mean what they mean on [`Dataplane`].
 pub trait Ruleset: Send {
@@ -192,6 +193,13 @@ impl<R: Ruleset> Dataplane for Netfilter<R> {
 
     fn open_flows(&mut self) -> Result<usize> {
         conntrack::open_translated_flows()
+    }
+
+    /// Only a connection to a backend can be mistaken for a service's.
+    fn avoid_open_sockets(&mut self, frontends: &Frontends) -> Result<()> {
+        let tcp = frontends.iter().filter(|(key, _)| key.protocol == Protocol::Tcp);
+        let backends: HashSet<_> = tcp.flat_map(|(_, frontend)| frontend.backends()).map(|it| it.address()).collect();
+        conntrack::track(sockets::open_connections().filter(|connection| backends.contains(&connection.destination)))
     }
 
     fn cleanup(&mut self) -> Result<()> {

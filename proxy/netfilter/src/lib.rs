@@ -3,7 +3,7 @@
 //! All pick a backend for a flow's first packet in the NAT hooks, and leave the rest of the flow to conntrack. Each is
 //! a `Ruleset` for one address family; `Netfilter` joins two of those into a dataplane. A frontend becomes rules or set
 //! elements through a pure function, and comes back from the kernel through its inverse. `kube_proxy` removes what
-//! that program left.
+//! that program left, and [`set_barrier`] closes pods for which network policies cannot be programmed.
 
 mod addresses;
 mod conntrack;
@@ -17,10 +17,13 @@ mod netlink;
 mod nftables;
 #[cfg(test)]
 mod samples;
+mod sockets;
 
 pub use addresses::node_addresses;
+pub use conntrack::{Connection, masqueraded_flows};
 pub use ipvs::Scheduler;
 pub use kube_proxy::KubeProxyRules;
+pub use nftables::{Closed, set_barrier};
 
 /// One `iptables-restore --noflush` for each batch, and a dispatch tree over address prefixes.
 pub type Iptables = dataplane::Netfilter<iptables::Tables>;

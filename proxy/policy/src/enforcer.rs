@@ -1,4 +1,4 @@
-//! The task that keeps the kernel's filter in step with the model, and says so when it cannot.
+//! The task that keeps the kernel's filter in step with the model, and closes the isolated pods when it cannot.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,8 +8,9 @@ use anyhow::Result;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
-use keelson_client::{Backoff, Recorder};
-use keelson_dataplane_ebpf::filter::{Filter, RuleId};
+use keelson_client::{Backoff, Name, Recorder};
+use keelson_dataplane_ebpf::filter::{Filter, RuleId, Table};
+use keelson_dataplane_netfilter::set_barrier;
 use kube::api::ListParams;
 use kube::{Api, Client};
 use parking_lot::Mutex;
@@ -19,7 +20,6 @@ use tokio::time::{Instant, sleep, sleep_until};
 use crate::Options;
 use crate::model::{Input, Leg, Model, Ruling};
 use crate::observe::{self, Inputs};
-use crate::pod::Name;
 
 /// How often the filter is checked for damage, and offered again what it had no room for.
 const ROUND: Duration = Duration::from_secs(3);
@@ -43,17 +43,38 @@ pub struct Policies {
 
 struct State {
     model: Model,
-    /// Why the filter as a whole is not in step.
-    problem: Option<String>,
+    problem: Option<Problem>,
     /// What was last reported of each policy.
     faults: BTreeMap<Name, String>,
+}
+
+/// Why the filter as a whole is not in step, and what becomes of the isolated pods meanwhile.
+#[derive(PartialEq)]
+enum Problem {
+    Closed(String),
+    Unenforced(String),
+}
+
+impl Problem {
+    fn on(&self, node: &str) -> String {
+        match self {
+            Self::Closed(cause) => format!("not programmed on {node}, where isolated pods are closed instead: {cause}"),
+            Self::Unenforced(cause) => format!("not enforced on {node}: {cause}"),
+        }
+    }
+}
+
+/// Removes all that enforces policies on this node, whichever process put it there.
+pub fn cleanup() -> keelson_dataplane::Result<()> {
+    let (filter, barrier) = (Filter::default().remove(), set_barrier(&BTreeMap::new()));
+    filter.and(barrier)
 }
 
 impl Policies {
     pub fn new(options: Options) -> Self {
         let state = State {
             model: Model::new(&options.node_name, &options.cluster_dns),
-            problem: Some("the policies, pods and namespaces are not all listed yet".into()),
+            problem: Some(Problem::Unenforced("the policies, pods and namespaces are not all listed yet".into())),
             faults: BTreeMap::new(),
         };
         Self { options: options.into(), state: Arc::new(Mutex::new(state)) }
@@ -62,7 +83,7 @@ impl Policies {
     pub fn judge(&self, legs: &[Leg]) -> Judgement {
         let state = self.state.lock();
         let caveats = match &state.problem {
-            Some(problem) => vec![format!("policies are not enforced on {}: {problem}", self.options.node_name)],
+            Some(problem) => vec![format!("policies are {}", problem.on(&self.options.node_name))],
             None => state.faults.iter().map(|(name, fault)| format!("{name} {fault}")).collect(),
         };
         Judgement { rulings: legs.iter().filter_map(|leg| state.model.rule_on(leg)).collect(), caveats }
@@ -78,8 +99,9 @@ impl Policies {
             cluster: None,
             is_listed: false,
             refused: BTreeSet::new(),
-            backoff: Backoff::new(Duration::from_millis(100), Duration::from_secs(30)),
+            backoff: Backoff::new(Duration::from_millis(100), ROUND),
             is_failing: false,
+            may_have_barrier: true,
             next_round: None,
         };
         enforcer.run().await;
@@ -96,22 +118,25 @@ struct Enforcer {
     is_listed: bool,
     refused: BTreeSet<RuleId>,
     backoff: Backoff,
-    /// Nothing is tried before the next round.
+    /// The filter needs a sync.
     is_failing: bool,
-    /// `None` if the next change is to begin with a round, as the first one and any after a failure must.
+    /// An earlier process may have left one.
+    may_have_barrier: bool,
+    /// `None` if the next change is to begin with a round, as the first one must.
     next_round: Option<Instant>,
 }
 
 impl Enforcer {
     async fn run(mut self) {
         if !self.policies.options.enabled {
-            let removed = self.in_kernel(Filter::remove).await;
+            let removed = self.in_kernel(|_| cleanup()).await;
             removed.unwrap_or_else(|error| tracing::warn!("{error:#}"));
-            self.policies.state.lock().problem = Some("its proxy runs with --network-policy=false".into());
+            let problem = Problem::Unenforced("its proxy runs with --network-policy=false".into());
+            self.policies.state.lock().problem = Some(problem);
             return;
         }
         let probed = self.filter.lock().probe();
-        probed.unwrap_or_else(|error| tracing::warn!("{error}; services are not affected"));
+        probed.unwrap_or_else(|error| tracing::warn!("{error}; a pod that a policy isolates will be closed"));
         self.await_permission().await;
         let mut policies = observe::policies(&self.client);
         loop {
@@ -122,13 +147,9 @@ impl Enforcer {
                     self.is_listed = true;
                     self.take(inputs);
                 }
-                () = sleep_until(round.unwrap_or_else(Instant::now)), if round.is_some() => {
-                    (self.is_failing, self.next_round) = (false, None);
-                }
+                () = sleep_until(round.unwrap_or_else(Instant::now)), if round.is_some() => self.next_round = None,
             }
-            if !self.is_failing {
-                self.act().await;
-            }
+            self.act().await;
         }
     }
 
@@ -136,12 +157,14 @@ impl Enforcer {
     async fn await_permission(&mut self) {
         const PROBLEM: &str = "the proxy may not list and watch networkpolicies";
         let (api, one) = (Api::<NetworkPolicy>::all(self.client.clone()), ListParams::default().limit(1));
-        while api.list(&one).await.is_err_and(|error| keelson_client::status_code(&error) == Some(403)) {
-            let before = self.policies.state.lock().problem.replace(PROBLEM.into());
-            if before.as_deref() != Some(PROBLEM) {
+        let (mut backoff, mut is_reported) = (Backoff::default(), false);
+        while let Err(error) = api.list(&one).await {
+            let is_forbidden = keelson_client::status_code(&error) == Some(403);
+            if is_forbidden && !std::mem::replace(&mut is_reported, true) {
+                self.policies.state.lock().problem = Some(Problem::Unenforced(PROBLEM.into()));
                 tracing::warn!("NetworkPolicy is not enforced: {PROBLEM}");
             }
-            sleep(PERMISSION_RETRY).await;
+            sleep(if is_forbidden { PERMISSION_RETRY } else { backoff.fail() }).await;
         }
     }
 
@@ -152,23 +175,42 @@ impl Enforcer {
 
     async fn act(&mut self) {
         let has_policies = self.policies.state.lock().model.has_policies();
-        let outcome = if !has_policies {
-            self.stand_down().await
-        } else if self.is_listed {
-            self.program(self.next_round.is_none()).await
-        } else {
+        if has_policies && !self.is_listed {
             // Half a list would close pods that are open.
             self.cluster.get_or_insert_with(|| observe::cluster(&self.client, &self.policies.options.node_name));
             return;
-        };
+        }
+        let (change, is_round) = (self.policies.state.lock().model.settle(), self.next_round.is_none());
+        // The barrier knows nothing but subjects, and the sync that ends a failure brings the rest.
+        if self.is_failing && !is_round && change.subjects.is_none() {
+            return;
+        }
+        let outcome = if has_policies { self.program(change, is_round).await } else { self.stand_down().await };
         self.is_failing = outcome.is_err();
-        if self.is_failing {
+        let problem = self.fail_closed(outcome).await;
+        if problem.is_some() {
             self.next_round = Some(Instant::now() + self.backoff.fail());
         } else {
             self.backoff.reset();
             self.next_round = has_policies.then(|| self.next_round.unwrap_or_else(|| Instant::now() + ROUND));
         }
-        self.report(outcome.err().map(|error| format!("{error:#}")));
+        self.report(problem);
+    }
+
+    /// Keeps the barrier up for as long as the filter fails.
+    async fn fail_closed(&mut self, programmed: Result<()>) -> Option<Problem> {
+        let subjects = match &programmed {
+            Ok(()) if !self.may_have_barrier => return None,
+            Ok(()) => BTreeMap::new(),
+            Err(_) => self.policies.state.lock().model.isolation(),
+        };
+        let barred = self.in_kernel(move |_| set_barrier(&subjects)).await;
+        self.may_have_barrier = programmed.is_err() || barred.is_err();
+        match (programmed, barred) {
+            (Ok(()), Ok(())) => None,
+            (Err(cause), Ok(())) | (Ok(()), Err(cause)) => Some(Problem::Closed(format!("{cause:#}"))),
+            (Err(first), Err(second)) => Some(Problem::Unenforced(format!("{first:#}, and {second:#}"))),
+        }
     }
 
     async fn stand_down(&mut self) -> Result<()> {
@@ -178,9 +220,8 @@ impl Enforcer {
         self.in_kernel(Filter::remove).await
     }
 
-    async fn program(&mut self, is_round: bool) -> Result<()> {
-        let change = self.policies.state.lock().model.settle();
-        if is_round && !self.filter.lock().is_intact() {
+    async fn program(&mut self, change: Table, is_round: bool) -> Result<()> {
+        if self.is_failing || is_round && !self.filter.lock().is_intact() {
             let table = self.policies.state.lock().model.table();
             self.refused = self.in_kernel(move |filter| filter.sync(&table)).await?;
             tracing::info!("enforcing NetworkPolicy");
@@ -199,15 +240,15 @@ impl Enforcer {
     }
 
     /// Tells of each fault once, in the log and in an event on its policy.
-    fn report(&self, problem: Option<String>) {
+    fn report(&self, problem: Option<Problem>) {
         let (state, node) = (&mut *self.policies.state.lock(), &self.policies.options.node_name);
         if let Some(problem) = problem.as_ref().filter(|_| problem != state.problem) {
-            tracing::warn!("{problem}; trying again");
+            tracing::warn!("policies are {}; trying again", problem.on(node));
         }
         let mut faults = BTreeMap::new();
         for (name, policy) in state.model.active() {
             let fault = match (&problem, state.model.fault(name, &self.refused)) {
-                (Some(problem), _) => format!("is not enforced on {node}: {problem}"),
+                (Some(problem), _) => format!("is {}", problem.on(node)),
                 (None, Some(fault)) => format!("allows less than it says on {node}: {fault}"),
                 (None, None) => continue,
             };

@@ -2,8 +2,8 @@
 //!
 //! `observe` watches the policies and, only while there is one, the pods and namespaces. It reduces each to the little
 //! that `pod` and `policy` keep. The `model` turns every change into a change of the packet filter's table, without
-//! I/O, and can say which policy decides a connection. The `enforcer` carries the changes to the kernel and reports
-//! what it could not.
+//! I/O, and can say which policy decides a connection. The `enforcer` carries the changes to the kernel. Where it
+//! cannot, it closes the isolated pods and reports that.
 
 mod enforcer;
 mod model;
@@ -13,7 +13,7 @@ mod policy;
 
 use std::net::IpAddr;
 
-pub use enforcer::{Judgement, Policies};
+pub use enforcer::{Judgement, Policies, cleanup};
 pub use model::{Leg, Ruling};
 pub use policy::Direction;
 

@@ -1,18 +1,14 @@
 //! Watches, reduced to inputs for the model as they arrive, so that no whole object is kept.
 
-use std::collections::BTreeMap;
-use std::fmt::Debug;
-use std::future::ready;
-
 use futures::StreamExt;
 use futures::stream::{BoxStream, select_all};
 use k8s_openapi::api::core::v1 as core;
-use kube::runtime::watcher::{Config, Event};
-use kube::{Api, Client, Resource, ResourceExt};
-use serde::de::DeserializeOwned;
+use keelson_client::{Update, follow};
+use kube::runtime::watcher::Config;
+use kube::{Api, Client};
 
-use crate::model::{Input, Update};
-use crate::pod::{Name, Pod};
+use crate::model::Input;
+use crate::pod::Pod;
 use crate::policy::Policy;
 
 /// Each item is all that has come since the last.
@@ -23,26 +19,27 @@ const LARGEST_BATCH: usize = 1024;
 
 /// Nothing comes before the first full list.
 pub(crate) fn policies(client: &Client) -> Inputs {
-    let updates = follow(client, Config::default(), |policy| Some(Policy::parse(policy)));
+    let updates = follow(Api::all(client.clone()), Config::default(), |policy| Some(Policy::parse(&policy)));
     updates.map(Input::Policies).ready_chunks(LARGEST_BATCH).boxed()
 }
 
 /// The pods, the namespaces and this node's ranges. The first item has the full list of each.
 pub(crate) fn cluster(client: &Client, node_name: &str) -> Inputs {
-    let ranges = |node: &core::Node| {
+    let ranges = |node: core::Node| {
         let spec = node.spec.as_ref()?;
         let listed = spec.pod_cidrs.iter().flatten().chain(&spec.pod_cidr);
         Some(Vec::from_iter(listed.filter_map(|range| range.parse().ok()).map(|range: ipnet::IpNet| range.trunc())))
     };
-    let own_node = follow(client, Config::default().fields(&format!("metadata.name={node_name}")), ranges);
+    let own_node =
+        follow(Api::all(client.clone()), Config::default().fields(&format!("metadata.name={node_name}")), ranges);
     let own_ranges = own_node.map(|update| match update {
         Update::All(nodes) => Input::Ranges(nodes.into_values().next().unwrap_or_default()),
         Update::One(_, ranges) => Input::Ranges(ranges.unwrap_or_default()),
     });
-    let labels = |namespace: &core::Namespace| Some(namespace.labels().clone());
+    let labels = |namespace: core::Namespace| Some(namespace.metadata.labels.unwrap_or_default());
     let watches = [
-        follow(client, Config::default(), Pod::parse).map(Input::Pods).boxed(),
-        follow(client, Config::default(), labels).map(Input::Namespaces).boxed(),
+        follow(Api::all(client.clone()), Config::default(), |pod| Pod::parse(&pod)).map(Input::Pods).boxed(),
+        follow(Api::all(client.clone()), Config::default(), labels).map(Input::Namespaces).boxed(),
         own_ranges.boxed(),
     ];
     let listed = futures::future::join_all(watches.map(StreamExt::into_future));
@@ -52,26 +49,4 @@ pub(crate) fn cluster(client: &Client, node_name: &str) -> Inputs {
         futures::stream::iter([lists]).chain(select_all(watches).ready_chunks(LARGEST_BATCH))
     };
     futures::stream::once(listed).flat_map(lists_then_changes).boxed()
-}
-
-fn follow<K, T>(client: &Client, config: Config, reduce: fn(&K) -> Option<T>) -> BoxStream<'static, Update<T>>
-where
-    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
-    T: Send + 'static,
-{
-    let mut listing = BTreeMap::new();
-    let update = move |event: Event<K>| match event {
-        Event::Apply(object) => ready(Some(Update::One(Name::of(object.meta()), reduce(&object)))),
-        Event::Delete(object) => ready(Some(Update::One(Name::of(object.meta()), None))),
-        Event::InitDone => ready(Some(Update::All(std::mem::take(&mut listing)))),
-        Event::Init => {
-            listing.clear();
-            ready(None)
-        }
-        Event::InitApply(object) => {
-            listing.extend(reduce(&object).map(|reduced| (Name::of(object.meta()), reduced)));
-            ready(None)
-        }
-    };
-    keelson_client::watch(Api::<K>::all(client.clone()), config).filter_map(update).boxed()
 }

@@ -1,11 +1,11 @@
 //! What policies need to know of a pod.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::net::IpAddr;
 
 use k8s_openapi::api::core::v1 as core;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use keelson_client::Name;
 use keelson_conventions::{is_sidecar, is_terminal};
 use keelson_dataplane::Protocol;
 
@@ -13,31 +13,11 @@ pub(crate) type Labels = BTreeMap<String, String>;
 
 pub(crate) const DNS_PORT: u16 = 53;
 
-/// Ordered so that the objects of a namespace lie together.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Name {
-    pub(crate) namespace: Box<str>,
-    pub(crate) name: Box<str>,
-}
-
-impl Name {
-    pub(crate) fn of(metadata: &ObjectMeta) -> Self {
-        let text = |field: &Option<String>| field.as_deref().unwrap_or_default().into();
-        Self { namespace: text(&metadata.namespace), name: text(&metadata.name) }
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
-    }
-}
-
 pub(crate) fn in_namespace<'a, T>(
     objects: &'a BTreeMap<Name, T>,
     namespace: &'a str,
 ) -> impl Iterator<Item = (&'a Name, &'a T)> {
-    let first = Name { namespace: namespace.into(), ..Name::default() };
+    let first = Name::new(namespace, "");
     objects.range(first..).take_while(move |(name, _)| *name.namespace == *namespace)
 }
 
@@ -85,7 +65,7 @@ impl Pod {
             named_ports: vec![("dns".into(), Protocol::Udp, DNS_PORT), ("dns-tcp".into(), Protocol::Tcp, DNS_PORT)],
             ..Self::default()
         };
-        (Name { namespace: "kube-system".into(), name: "kube-dns".into() }, pod)
+        (Name::new("kube-system", "kube-dns"), pod)
     }
 
     pub(crate) fn ports_named(&self, name: &str, protocol: Protocol) -> impl Iterator<Item = u16> {

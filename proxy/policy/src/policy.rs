@@ -9,12 +9,13 @@ use ipnet::IpNet;
 use k8s_openapi::api::networking::v1::{IPBlock, NetworkPolicy, NetworkPolicyPeer, NetworkPolicyPort};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use keelson_client::Name;
 use keelson_conventions::Selector;
 use keelson_dataplane::{FrontendKey, Protocol};
 use keelson_dataplane_ebpf::filter::RuleId;
 use serde::{Deserialize, Serialize};
 
-use crate::pod::{Labels, Name, Pod};
+use crate::pod::{Labels, Pod};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

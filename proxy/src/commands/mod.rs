@@ -13,7 +13,6 @@ use anyhow::{Context, Result, ensure};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Node;
 use keelson_dataplane::{FrontendKey, Mode, Protocol};
-use keelson_dataplane_ebpf::filter::Filter;
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -99,7 +98,7 @@ pub(crate) async fn run(command: Command, config: Config, local_kubeconfig: Path
 }
 
 pub(crate) fn cleanup(config: &Config) -> Result<()> {
-    let (modes, filter) = (Dataplanes::of_this_node(config).cleanup(), Filter::default().remove());
+    let (modes, filter) = (Dataplanes::of_this_node(config).cleanup(), keelson_policy::cleanup());
     modes.and(filter.context("cannot clean up the policy filter"))
 }
 

@@ -14,8 +14,9 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use keelson_client::{Name, Update};
 use keelson_dataplane::{Change, FrontendKey, Mode, Rejected, Settings, diff};
-use keelson_dataplane_ebpf::trim_heap;
+use keelson_process::trim_heap;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
@@ -23,7 +24,7 @@ use crate::config::Config;
 use crate::dataplanes::Dataplanes;
 use crate::health::Health;
 use crate::metrics::Metrics;
-use crate::model::{HealthCheck, Model, Name, NodeFacts, Owner, Pod, Service, Slice, Update};
+use crate::model::{HealthCheck, Model, NodeFacts, Owner, Pod, Service, Slice};
 use crate::node::Report;
 use crate::query::Query;
 
@@ -172,7 +173,7 @@ impl Engine {
         }
         if first && self.settings.is_some() {
             self.retire();
-            self.take_over();
+            self.take_over(true);
             trim_heap();
         }
         self.publish();
@@ -198,7 +199,7 @@ impl Engine {
                     self.kernel = Kernel::NeedsSync;
                 }
             }
-            self.take_over();
+            self.take_over(audit);
             self.retire();
         } else {
             self.kernel = Kernel::NeedsSync;
@@ -354,11 +355,11 @@ impl Engine {
         }
     }
 
-    fn take_over(&mut self) {
+    fn take_over(&mut self, is_audit: bool) {
         if self.kernel != Kernel::InStep || !self.rejected.is_empty() {
             return;
         }
-        match self.dataplanes.take_over() {
+        match self.dataplanes.take_over(is_audit) {
             Ok(true) => self.announce("TookOver", "removed kube-proxy's rules; stop it if it still runs".into()),
             Ok(false) => {}
             Err(error) => self.warn(None, "TakeoverFailed", format!("{error:#}")),

@@ -16,6 +16,8 @@ struct Held {
     failing: bool,
     flows: usize,
     forgotten: Vec<Change>,
+    avoidances: usize,
+    looks_at_sockets: usize,
 }
 
 struct Fake(Mode, Arc<Mutex<Held>>);
@@ -79,6 +81,16 @@ impl Dataplane for Fake {
 
     fn open_flows(&mut self) -> Result<usize> {
         Ok(self.1.lock().flows)
+    }
+
+    fn avoid_foreign_flows(&mut self) -> Result<()> {
+        self.1.lock().avoidances += 1;
+        Ok(())
+    }
+
+    fn avoid_open_sockets(&mut self, _: &Frontends) -> Result<()> {
+        self.1.lock().looks_at_sockets += 1;
+        Ok(())
     }
 
     fn cleanup(&mut self) -> Result<()> {
@@ -222,6 +234,32 @@ fn the_old_mode_drains_through_a_restart_and_goes_with_its_last_flow() {
     rig.engine.tick(false).unwrap();
     assert_eq!(rig.told(), ["nftables []"]);
     assert_eq!(rig.held(Mode::Ebpf).presence, None);
+}
+
+#[test]
+fn the_modes_avoid_each_others_flows_for_as_long_as_one_drains() {
+    let mut rig = Rig::serving(1);
+    let avoidances = |rig: &Rig| [Mode::Ebpf, Mode::Nftables, Mode::Iptables].map(|mode| rig.held(mode).avoidances);
+    rig.held(Mode::Ebpf).flows = 1;
+    rig.give(wanting(Some("nftables")));
+    assert_eq!(avoidances(&rig), [1, 1, 0]);
+    for flows in [1, 0, 0] {
+        rig.held(Mode::Ebpf).flows = flows;
+        rig.engine.tick(false).unwrap();
+        assert_eq!(avoidances(&rig), [2, 2, 0]);
+    }
+}
+
+#[test]
+fn open_sockets_are_looked_for_only_when_ebpf_mode_is_left() {
+    let mut rig = Rig::serving(1);
+    let looks = |rig: &Rig| [Mode::Ebpf, Mode::Nftables, Mode::Iptables].map(|mode| rig.held(mode).looks_at_sockets);
+    ["nftables", "iptables", "ebpf"].into_iter().for_each(|mode| rig.give(wanting(Some(mode))));
+    assert_eq!(looks(&rig), [0, 1, 0]);
+
+    let mut rig = Rig::over(rig.kernel);
+    rig.list(1, Some("iptables"));
+    assert_eq!(looks(&rig), [0, 1, 1], "by a restart in another mode");
 }
 
 #[test]

@@ -2,11 +2,12 @@
 
 use std::net::IpAddr;
 
+use keelson_client::Name;
 use keelson_dataplane::{Backend, Balancing, Client, Frontend, FrontendKey, Mode, Protocol, Target};
 use serde::{Deserialize, Serialize};
 
 use super::claims::Kind;
-use super::objects::{Name, Policy};
+use super::objects::Policy;
 use super::selection::{self, Verdict};
 use super::{Model, Owner};
 

@@ -17,12 +17,13 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 use jiff::Timestamp;
+use keelson_client::{Name, Update};
 use keelson_dataplane::{Change, FrontendKey, Frontends, Mode, Settings};
 
 pub(crate) use self::claims::Kind;
 use self::claims::{Claim, Context};
 pub(crate) use self::explain::{Decision, Outcome};
-pub(crate) use self::objects::{Name, PROXY_NAME_LABEL, Pod, Service, Slice};
+pub(crate) use self::objects::{PROXY_NAME_LABEL, Pod, Service, Slice};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Options {
@@ -45,27 +46,6 @@ pub(crate) enum NodePortAddresses {
 pub(crate) struct NodeFacts {
     pub(crate) zone: Option<String>,
     pub(crate) primary_ips: Vec<IpAddr>,
-}
-
-pub(crate) enum Update<T> {
-    /// `None` for an object that is gone, invalid, or not ours.
-    One(Name, Option<T>),
-    /// A complete listing: whatever it lacks is gone.
-    All(BTreeMap<Name, T>),
-}
-
-impl<T> Update<T> {
-    fn into_each<V>(self, known: &BTreeMap<Name, V>) -> Vec<(Name, Option<T>)> {
-        match self {
-            Self::One(name, object) => vec![(name, object)],
-            Self::All(listed) => {
-                let gone = known.keys().filter(|name| !listed.contains_key(name)).map(|name| (name.clone(), None));
-                let mut each: Vec<_> = gone.collect();
-                each.extend(listed.into_iter().map(|(name, object)| (name, Some(object))));
-                each
-            }
-        }
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,7 +1,6 @@
 //! The little that the proxy keeps of each API object. What is checked here can be trusted everywhere else.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -9,6 +8,7 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use keelson_client::Name;
 use keelson_dataplane::{Backend, Balancing, Protocol};
 
 pub(crate) const PROXY_NAME_LABEL: &str = "service.kubernetes.io/service-proxy-name";
@@ -17,25 +17,6 @@ const SOURCE_RANGES_ANNOTATION: &str = "service.beta.kubernetes.io/load-balancer
 const TRIGGER_TIME_ANNOTATION: &str = "endpoints.kubernetes.io/last-change-trigger-time";
 const BALANCING_ANNOTATION: &str = "keelson.dev/balancing";
 const DEFAULT_AFFINITY_SECONDS: i32 = 10_800;
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Name {
-    pub(crate) namespace: Box<str>,
-    pub(crate) name: Box<str>,
-}
-
-impl Name {
-    pub(crate) fn of(metadata: &ObjectMeta) -> Self {
-        let text = |field: &Option<String>| field.as_deref().unwrap_or_default().into();
-        Self { namespace: text(&metadata.namespace), name: text(&metadata.name) }
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
-    }
-}
 
 /// A traffic policy: which nodes' endpoints may serve.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

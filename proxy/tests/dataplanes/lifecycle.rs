@@ -1,13 +1,18 @@
 //! Reading back, restarting, repairing, switching and cleaning up.
 
+use std::collections::BTreeSet;
+use std::process::{Command, Stdio};
+
 use fastrand::Rng;
 use ipnet::IpNet;
-use keelson_dataplane::{Frontend, FrontendKey, Frontends, Masquerade, Mode, Presence, Protocol, Target, diff};
+use keelson_dataplane::{
+    Dataplane, Family, Frontend, FrontendKey, Frontends, Masquerade, Mode, Presence, Protocol, Target, diff,
+};
 
 use crate::lab::Host::{self, A, B, Client, Outside};
 use crate::lab::network::shell;
 use crate::lab::traffic::{Flow, SILENCE};
-use crate::lab::{Lab, all_to, cluster_ip, direct, each_client, eventually, kinds, target, usual_keys};
+use crate::lab::{Lab, all_to, cluster_ip, direct, each_client, eventually, kinds, node_port, target, usual_keys};
 
 every_mode! {
     the_kernel_holds_what_was_applied,
@@ -17,6 +22,11 @@ every_mode! {
     cleanup_removes_ours_and_nothing_else,
     draining_keeps_old_flows_and_takes_no_new_ones,
     a_switch_to_any_mode_breaks_no_connection,
+}
+
+ebpf_only! {
+    no_new_connection_takes_the_source_port_of_the_earlier_mode,
+    a_connection_that_was_translated_at_its_socket_keeps_its_port,
 }
 
 pub(crate) fn any_table(rng: &mut Rng) -> Frontends {
@@ -172,6 +182,60 @@ fn draining_keeps_old_flows_and_takes_no_new_ones(lab: &mut Lab) {
     assert_eq!(lab.ask(Client, tcp[0]).host, A);
 }
 
+/// What the proxy does once the new mode holds the table.
+fn retire(lab: &mut Lab, old: &mut dyn Dataplane) {
+    if old.mode() == Mode::Ebpf {
+        lab.dataplane.avoid_open_sockets(&lab.table).unwrap();
+    }
+    old.drain().unwrap();
+    old.avoid_foreign_flows().unwrap();
+    lab.dataplane.avoid_foreign_flows().unwrap();
+}
+
+/// Each mode draws its ports by lot, so about ten of the new connections would draw one that is in use.
+fn no_new_connection_takes_the_source_port_of_the_earlier_mode(lab: &mut Lab) {
+    let key = node_port((Family::V4, Protocol::Tcp), 30080);
+    lab.dataplane = lab.another(Mode::Nftables).unwrap();
+    lab.sync(all_to(&[key], &[A]));
+    let mut held = Vec::new();
+    for mode in [Mode::Ebpf, Mode::Nftables] {
+        held.extend((0..200).map(|_| lab.dial(Outside, key)));
+        let taken = BTreeSet::from_iter(held.iter_mut().map(|flow| flow.ask(lab).source));
+        let churn =
+            |lab: &Lab| (0..1500).for_each(|_| assert!(!taken.contains(&lab.ask(Outside, key).source), "{mode}"));
+        let next = lab.another(mode).unwrap();
+        let mut old = std::mem::replace(&mut lab.dataplane, next);
+        lab.sync([]);
+        churn(lab);
+        retire(lab, old.as_mut());
+        churn(lab);
+        held.iter().for_each(Flow::push_from_server);
+    }
+}
+
+/// The kernel takes the port to be free, since the old socket is connected to the backend and the new one to the service.
+fn a_connection_that_was_translated_at_its_socket_keeps_its_port(lab: &mut Lab) {
+    let keys = Family::ALL.map(|family| cluster_ip((family, Protocol::Tcp), 1));
+    // The proxy finds a pod's sockets through any of its processes. This one ends when its input does.
+    let mut process = lab.network.on(Client, || Command::new("cat").stdin(Stdio::piped()).spawn().unwrap());
+    lab.sync(all_to(&keys, &[A]));
+    let open = |lab: &Lab| {
+        let mut flows = keys.map(|key| lab.dial_from_port(Client, 40000, key));
+        flows.iter_mut().for_each(|flow| assert_eq!(flow.ask(lab).host, A));
+        flows
+    };
+    let before = open(lab);
+    let next = lab.another(Mode::Nftables).unwrap();
+    let mut old = std::mem::replace(&mut lab.dataplane, next);
+    lab.sync([]);
+    retire(lab, old.as_mut());
+    for mut flow in before.into_iter().chain(open(lab)) {
+        flow.push_from_server();
+        assert_eq!(flow.transfer(lab, 200_000).host, A);
+    }
+    process.wait().unwrap();
+}
+
 fn a_switch_to_any_mode_breaks_no_connection(lab: &mut Lab) {
     let first = lab.dataplane.mode();
     let mut keys = usual_keys();
@@ -185,7 +249,7 @@ fn a_switch_to_any_mode_breaks_no_connection(lab: &mut Lab) {
         let mut old = std::mem::replace(&mut lab.dataplane, next);
         lab.sync([]);
         flows.extend(open_flows(lab, &keys));
-        old.drain().unwrap();
+        retire(lab, old.as_mut());
         // The first packet that the new mode sees of a connection may as well be the server's.
         flows.iter().for_each(|(flow, _)| flow.push_from_server());
         flows.extend(open_flows(lab, &keys));

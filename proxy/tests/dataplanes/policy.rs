@@ -1,6 +1,6 @@
 //! The policy filter, beside each mode.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -8,9 +8,11 @@ use std::path::PathBuf;
 use ipnet::IpNet;
 use keelson_dataplane::{Family, FrontendKey, Mode, Protocol};
 use keelson_dataplane_ebpf::filter::{Access, Capacity, Filter, Grant, MOST_RULES, RuleId, Table};
+use keelson_dataplane_netfilter::{Closed, set_barrier};
 use socket2::{Domain, Socket, Type};
 
 use crate::lab::Host::{self, A, B, Client, Node, Outside};
+use crate::lab::network::shell;
 use crate::lab::traffic::{PATIENCE, SILENCE, receive};
 use crate::lab::{Failure, Lab, all_to, cluster_ip, direct, kinds, node_port, skip, usual_keys};
 use crate::wire::Packet;
@@ -19,6 +21,7 @@ every_mode! {
     ingress_admits_only_its_peers_and_the_node,
     egress_is_judged_by_the_real_backend,
     answers_pass_a_closed_direction,
+    the_barrier_closes_isolated_directions_to_all_but_the_node,
 }
 
 ebpf_only! {
@@ -31,6 +34,7 @@ ebpf_only! {
 }
 
 const RULE: RuleId = RuleId(7);
+const RANGES: [&str; 2] = ["10.244.1.0/24", "fd00:244::/64"];
 
 fn pins(lab: &Lab) -> PathBuf {
     lab.ebpf.pin_path.with_file_name("keelson-policy")
@@ -58,7 +62,7 @@ fn ingress(rules: &[RuleId]) -> Access {
 
 /// `pod` has `access` and the other pods are open, within closed pod ranges. `RULE` has `peers` and `ports`.
 fn table(pod: Host, access: &Access, peers: &[Host], ports: &[Grant]) -> Table {
-    let ranges = ["10.244.1.0/24", "fd00:244::/64"].map(|range| (range.parse().unwrap(), Access::CLOSED));
+    let ranges = RANGES.map(|range| (range.parse().unwrap(), Access::CLOSED));
     let open = [Client, A, B].into_iter().flat_map(nets).map(|net| (net, Access::default()));
     let subjects = ranges.into_iter().chain(open).chain(nets(pod).map(|net| (net, access.clone()))).collect();
     let grants = peers.iter().flat_map(|&peer| nets(peer)).map(Grant::Peer).chain(ports.iter().copied());
@@ -114,6 +118,46 @@ fn answers_pass_a_closed_direction(lab: &mut Lab) {
         assert_eq!(lab.try_ask(Client, unserved), Err(Failure::Refused), "a reset or an ICMP error is an answer");
         assert_dropped(lab, A, direct(Client, unserved));
     }
+}
+
+fn the_barrier_closes_isolated_directions_to_all_but_the_node(lab: &mut Lab) {
+    lab.sync(all_to(&usual_keys(), &[A]));
+    let ranges = RANGES.map(|range| (range.parse().unwrap(), Closed { ingress: true, egress: true }));
+    let pods = [(Client, false, false), (A, true, false), (B, false, true)];
+    let pods =
+        pods.into_iter().flat_map(|(pod, ingress, egress)| nets(pod).map(|net| (net, Closed { ingress, egress })));
+    let mut subjects = BTreeMap::from_iter(pods.chain(ranges));
+    set_barrier(&subjects).unwrap();
+    for kind in kinds() {
+        let service = cluster_ip(kind, 1);
+        for (from, to) in [(Node, service), (A, service), (A, direct(Node, service)), (Client, direct(B, service))] {
+            lab.ask(from, to);
+        }
+        for (from, to) in [
+            (Client, service),
+            (Outside, node_port(kind, 30080)),
+            (B, direct(Client, service)),
+            (B, direct(Node, service)),
+        ] {
+            assert_dropped(lab, from, to);
+        }
+    }
+
+    let listing = || shell("nft --handle list table ip keelson-policy");
+    let before = listing();
+    set_barrier(&subjects).unwrap();
+    assert_eq!(listing(), before, "what is in place is not written again");
+    shell("nft flush table ip keelson-policy");
+    set_barrier(&subjects).unwrap();
+    let key = cluster_ip((Family::V4, Protocol::Udp), 1);
+    assert_dropped(lab, Client, key);
+    subjects.retain(|net, _| !nets(Client).contains(net));
+    set_barrier(&subjects).unwrap();
+    assert_dropped(lab, Client, direct(Outside, key));
+
+    set_barrier(&BTreeMap::new()).unwrap();
+    assert!(!shell("nft list tables").contains("keelson-policy"));
+    lab.ask(Client, key);
 }
 
 fn ports_are_matched_by_protocol_range_and_destination(lab: &mut Lab) {

@@ -23,6 +23,7 @@ every_mode! {
     a_pod_reaches_itself,
     no_backend_means_refusal,
     outside_clients_have_a_target_of_their_own,
+    a_load_balancer_address_is_served_and_left_to_its_announcer,
     masquerade_follows_the_frontend,
     source_ranges_admit_only_their_clients,
     affinity_holds_until_its_backend_leaves,
@@ -123,6 +124,29 @@ fn outside_clients_have_a_target_of_their_own(lab: &mut Lab) {
     for key in usual_keys() {
         assert_eq!((lab.ask(Node, key).host, lab.ask(Host::Client, key).host), (A, A));
         assert_eq!(lab.ask_in_vain(Outside, key), Err(Failure::NotDelivered), "{key}");
+    }
+}
+
+/// Every node serves the address, so one that answered ARP or NDP for it would take it from the announcer.
+fn a_load_balancer_address_is_served_and_left_to_its_announcer(lab: &mut Lab) {
+    let address = |family| network::pick(family, "10.99.0.150", "fd00:99::150");
+    let keys =
+        Vec::from_iter(kinds().map(|(family, protocol)| FrontendKey { ip: address(family), port: 80, protocol }));
+    lab.sync(all_to(&keys, &[A]));
+    for &key in &keys {
+        assert_eq!(lab.ask_in_vain(Outside, key), Err(Failure::NotDelivered), "{key}");
+    }
+    for family in Family::ALL {
+        lab.network.ip(Outside, &format!("route add {} via {}", address(family), Node.ip(family)));
+    }
+    // The policy Cluster with a backend back across the link, and the policy Local.
+    for (backend, masquerade, seen) in [(Outside, Masquerade::Always, Node), (A, Masquerade::Node, Outside)] {
+        lab.sync(keys.iter().map(|&key| (key, Frontend { masquerade, ..to(key, &[backend]) })));
+        for &key in &keys {
+            let answer = lab.ask(Outside, key);
+            assert_eq!((answer.host, answer.source.ip()), (backend, seen.ip(key.family())), "{key}");
+            assert_eq!(lab.ask(Host::Client, key).host, backend, "{key}");
+        }
     }
 }
 

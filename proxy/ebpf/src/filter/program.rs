@@ -120,7 +120,7 @@ impl Folder {
         }
         let instructions = link(&mut object, &maps)?;
         let program = sys::load_netfilter_program(&instructions, &object.license);
-        sys::trim_heap();
+        keelson_process::trim_heap();
         program.map(Some).step(|| "load the policy program".into())
     }
 

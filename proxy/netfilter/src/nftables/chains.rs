@@ -42,11 +42,11 @@ pub(super) struct Chain {
     pub(super) rules: Vec<Rule>,
 }
 
-fn chain(name: impl Into<String>, hook: Option<Hook>, rules: impl IntoIterator<Item = Rule>) -> Chain {
+pub(super) fn chain(name: impl Into<String>, hook: Option<Hook>, rules: impl IntoIterator<Item = Rule>) -> Chain {
     Chain { name: name.into(), hook, rules: rules.into_iter().collect() }
 }
 
-fn rule(comment: impl Into<String>, steps: impl IntoIterator<Item = Step>) -> Rule {
+pub(super) fn rule(comment: impl Into<String>, steps: impl IntoIterator<Item = Step>) -> Rule {
     Rule { comment: comment.into(), steps: steps.into_iter().collect() }
 }
 
@@ -54,7 +54,7 @@ fn with(key: [Field; 3], last: Field) -> Vec<Field> {
     key.into_iter().chain([last]).collect()
 }
 
-fn goto(chain: &str) -> Step {
+pub(super) fn goto(chain: &str) -> Step {
     Step::Verdict(Verdict::Goto(chain.into()))
 }
 

@@ -34,6 +34,8 @@ pub(super) enum Field {
     TcpFlags,
     UdpLength,
     FirstSctpChunk,
+    IcmpType,
+    FlowState,
     FlowStatus,
     SourceType,
     /// One of `count` numbers from `first` on.
@@ -113,6 +115,13 @@ impl Step {
 
     pub(super) fn translated() -> Self {
         Self::has_bit(Field::FlowStatus, DESTINATION_NAT)
+    }
+
+    /// Holds for a flow from its first answer on, and for ICMP errors about any flow.
+    pub(super) fn answered() -> Self {
+        const ESTABLISHED: u32 = 2;
+        const RELATED: u32 = 4;
+        Self::has_bit(Field::FlowState, ESTABLISHED | RELATED)
     }
 
     pub(super) fn negated(mut self) -> Self {
@@ -219,6 +228,7 @@ impl Assembler<'_> {
 
     fn load_one(&mut self, register: u32, field: Field) {
         const ORIGINAL: [u8; 1] = [0];
+        const CT_STATE: u32 = 0;
         const CT_STATUS: u32 = 2;
         const CT_PORT: u32 = 12;
         const FIB_ADDRESS_TYPE: u32 = 3;
@@ -233,10 +243,12 @@ impl Assembler<'_> {
             Field::UdpLength => self.payload(register, TRANSPORT_HEADER, 4, 2),
             Field::TcpFlags => self.payload(register, TRANSPORT_HEADER, 13, 1),
             Field::FirstSctpChunk => self.payload(register, TRANSPORT_HEADER, 12, 1),
+            Field::IcmpType => self.payload(register, TRANSPORT_HEADER, 0, 1),
             Field::Protocol => self.emit("meta", |e| e.u32(1, register).u32(2, META_PROTOCOL)),
             Field::Mark => self.emit("meta", |e| e.u32(1, register).u32(2, META_MARK)),
             Field::DialledAddress => self.emit("ct", |e| e.u32(1, register).u32(2, ct_destination).bytes(3, &ORIGINAL)),
             Field::DialledPort => self.emit("ct", |e| e.u32(1, register).u32(2, CT_PORT).bytes(3, &ORIGINAL)),
+            Field::FlowState => self.emit("ct", |e| e.u32(1, register).u32(2, CT_STATE)),
             Field::FlowStatus => self.emit("ct", |e| e.u32(1, register).u32(2, CT_STATUS)),
             Field::SourceType => {
                 self.emit("fib", |e| e.u32(1, register).u32(2, FIB_ADDRESS_TYPE).u32(3, FIB_OF_SOURCE))

@@ -4,6 +4,7 @@
 //! chain draws a slot number and finds the backend in a second map. We speak netlink ourselves: `nft` reads the table
 //! before it changes anything, and its releases disagree about the very expressions that this needs.
 
+mod barrier;
 mod chains;
 mod elements;
 mod expression;
@@ -17,6 +18,7 @@ use std::net::IpAddr;
 
 use keelson_dataplane::{Change, Error, Family, FrontendKey, Frontends, KernelEntry, Mode, Presence, Result, Settings};
 
+pub use self::barrier::{Closed, set_barrier};
 use self::chains::Layout;
 use self::elements::{Element, Set};
 use self::kernel::{Reader, TableId, Transaction};

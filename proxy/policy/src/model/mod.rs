@@ -13,30 +13,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use keelson_client::{Name, Update};
 use keelson_dataplane_ebpf::filter::{Access, MOST_RULES, RuleId, Table};
+use keelson_dataplane_netfilter::Closed;
 
 pub use self::explain::{Leg, Ruling};
 use self::ledger::{Booking, Ledger};
-use crate::pod::{Labels, Name, Pod, in_namespace};
+use crate::pod::{Labels, Pod, in_namespace};
 use crate::policy::{Direction, Member, Policy};
-
-pub(crate) enum Update<T> {
-    All(BTreeMap<Name, T>),
-    /// `None` if it is gone.
-    One(Name, Option<T>),
-}
-
-impl<T> Update<T> {
-    fn each(self, known: &BTreeMap<Name, T>) -> Vec<(Name, Option<T>)> {
-        match self {
-            Self::One(name, object) => vec![(name, object)],
-            Self::All(all) => {
-                let gone = Vec::from_iter(known.keys().filter(|it| !all.contains_key(it)).map(|it| (it.clone(), None)));
-                gone.into_iter().chain(all.into_iter().map(|(name, object)| (name, Some(object)))).collect()
-            }
-        }
-    }
-}
 
 pub(crate) enum Input {
     Policies(Update<Policy>),
@@ -87,10 +71,10 @@ impl Model {
 
     pub(crate) fn take(&mut self, input: Input) {
         match input {
-            Input::Policies(update) => update.each(&self.policies).into_iter().for_each(|it| self.set_policy(it)),
-            Input::Pods(update) => update.each(&self.pods).into_iter().for_each(|it| self.set_pod(it)),
+            Input::Policies(update) => update.into_each(&self.policies).into_iter().for_each(|it| self.set_policy(it)),
+            Input::Pods(update) => update.into_each(&self.pods).into_iter().for_each(|it| self.set_pod(it)),
             Input::Namespaces(update) => {
-                update.each(&self.namespaces).into_iter().for_each(|it| self.set_namespace(it))
+                update.into_each(&self.namespaces).into_iter().for_each(|it| self.set_namespace(it))
             }
             Input::Ranges(ranges) if ranges == self.ranges => {}
             Input::Ranges(ranges) => {
@@ -110,6 +94,12 @@ impl Model {
     /// As of the last [`Self::settle`].
     pub(crate) fn table(&self) -> Table {
         Table { subjects: Some(self.subjects.clone()), granted: self.ledger.all(), revoked: Vec::new() }
+    }
+
+    /// What is left of [`Self::table`] without its rules.
+    pub(crate) fn isolation(&self) -> BTreeMap<IpNet, Closed> {
+        let closed = |access: &Access| Closed { ingress: access.ingress.is_some(), egress: access.egress.is_some() };
+        self.subjects.iter().map(|(net, access)| (*net, closed(access))).collect()
     }
 
     pub(crate) fn active(&self) -> impl Iterator<Item = (&Name, &Policy)> {
@@ -166,7 +156,7 @@ impl Model {
     }
 
     fn member<'a>(&'a self, name: &'a Name, pod: &'a Pod) -> Member<'a> {
-        let namespace = Name { name: name.namespace.clone(), ..Name::default() };
+        let namespace = Name::new("", &name.namespace);
         Member { name, pod, namespace_labels: self.namespaces.get(&namespace) }
     }
 

@@ -4,8 +4,10 @@ mod cgroup;
 pub(crate) mod network;
 pub(crate) mod traffic;
 
+use std::cell::RefCell;
 use std::io::Write;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 use std::{panic, thread};
 
@@ -33,6 +35,7 @@ pub(crate) struct Lab {
     pub(crate) ebpf: Config,
     pub(crate) network: Network,
     servers: Vec<traffic::Server>,
+    source_ports: RefCell<Range<u16>>,
     cgroup: Cgroup,
 }
 
@@ -80,6 +83,7 @@ impl Lab {
             ebpf,
             network,
             servers: Vec::new(),
+            source_ports: RefCell::new(traffic::SOURCE_PORTS),
             cgroup,
         };
         lab.serve(Protocol::Tcp);

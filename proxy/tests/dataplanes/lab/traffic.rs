@@ -1,7 +1,8 @@
 //! Clients and servers. The test's own thread plays both ends, so nothing happens behind its back.
 
 use std::io::{self, ErrorKind, Read};
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -13,6 +14,8 @@ use super::{Host, Lab};
 
 /// Each host serves each protocol on these.
 const PORTS: [u16; 2] = [8080, 8081];
+/// For clients: above those that eBPF mode masquerades with, and those that tests name.
+pub(super) const SOURCE_PORTS: Range<u16> = 41_000..61_000;
 
 /// For what must come. Long, because an emulated machine is slow.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
@@ -76,14 +79,24 @@ impl Lab {
         }
     }
 
+    /// A flow from a port that the lab has not used yet. Left to itself the kernel draws one by lot, and a socket that
+    /// drew an earlier one's would take that one's answers, go on with its flow, or have its port changed on the way.
     pub(crate) fn dial(&self, from: Host, to: FrontendKey) -> Flow {
-        Flow::new(self.on(from, || socket(to.address(), to.protocol)).unwrap(), to)
+        let flow = self.unbound_flow(from, to);
+        let any = if to.ip.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
+        let port = self.source_ports.borrow_mut().next().expect("the lab has no source port left");
+        flow.client.bind(&SocketAddr::new(any, port).into()).unwrap();
+        flow
     }
 
     pub(crate) fn dial_from_port(&self, from: Host, port: u16, to: FrontendKey) -> Flow {
-        let flow = self.dial(from, to);
+        let flow = self.unbound_flow(from, to);
         flow.client.bind(&from.at(to.family(), port).into()).unwrap();
         flow
+    }
+
+    fn unbound_flow(&self, from: Host, to: FrontendKey) -> Flow {
+        Flow::new(self.on(from, || socket(to.address(), to.protocol)).unwrap(), to)
     }
 
     /// One question on a new connection, which must be answered.
