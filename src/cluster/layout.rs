@@ -44,7 +44,17 @@ pub(crate) struct Layout {
 
 impl Layout {
     pub(crate) fn new(name: ClusterName) -> Self {
-        Self { root: Path::new(STATE_PARENT).join("keelson").join(&name.0), name }
+        Self { root: Self::common_folder().join(&name.0), name }
+    }
+
+    /// Every cluster that has files on this machine, whether it runs or not.
+    pub(super) fn all() -> impl Iterator<Item = Self> {
+        let folders = std::fs::read_dir(Self::common_folder()).into_iter().flatten().flatten();
+        folders.filter_map(|folder| folder.file_name().to_str()?.parse().ok()).map(Self::new)
+    }
+
+    fn common_folder() -> PathBuf {
+        Path::new(STATE_PARENT).join("keelson")
     }
 
     pub(crate) fn kubeconfig(&self) -> PathBuf {

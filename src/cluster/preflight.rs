@@ -10,6 +10,7 @@ use procfs::process::Process;
 
 use super::cgroups::Cgroups;
 use super::egress;
+use super::layout::Layout;
 use super::spec::Spec;
 use super::topology::IpFamily;
 
@@ -110,11 +111,14 @@ pub(super) fn standard_plugins(folder: &Path) -> anyhow::Result<PathBuf> {
 
 pub(super) fn api_port(wanted: Option<u16>) -> anyhow::Result<u16> {
     let probe = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map(|_| port);
+    // Nothing listens on the port of a cluster that is kept, or whose API server is stopped, but it will need it again.
+    let of_others = Vec::from_iter(Layout::all().filter_map(|layout| Some(Spec::load(&layout).ok()?.api_port)));
+    let mut candidates = (FIRST_API_PORT..FIRST_API_PORT + 1000).filter(|port| !of_others.contains(port));
     match wanted {
         Some(port) => probe(port).with_context(|| {
             format!("cannot use port {port} of 127.0.0.1 (free it, or choose another with --api-port)")
         }),
-        None => match (FIRST_API_PORT..FIRST_API_PORT + 1000).find_map(|port| probe(port).ok()) {
+        None => match candidates.find_map(|port| probe(port).ok()) {
             Some(port) => Ok(port),
             None => bail!("no port from {FIRST_API_PORT} on can be used on 127.0.0.1; choose one with --api-port"),
         },

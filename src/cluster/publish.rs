@@ -9,11 +9,14 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
-use futures::future::join_all;
+use anyhow::Context;
+use futures::StreamExt;
+use futures::future::{join_all, ready};
+use futures::stream::FuturesUnordered;
 use serde::{Deserialize, Serialize};
 use tokio::io::copy_bidirectional;
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use super::layout::Layout;
 use super::relay;
@@ -23,7 +26,9 @@ use super::topology::Family;
 /// What `--publish` means without a value.
 pub(super) const INGRESS: &str = "8080:80,8443:443";
 /// A node with no endpoint of a Service whose policy is Local does not refuse: it stays silent.
-const DIAL_PATIENCE: Duration = Duration::from_millis(500);
+const HEAD_START: Duration = Duration::from_millis(100);
+/// Long enough to repeat a SYN that a busy server has dropped.
+const DIAL_PATIENCE: Duration = Duration::from_secs(10);
 
 /// A port of the machine's loopback, and the port of the cluster that it leads to.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -75,20 +80,50 @@ pub(super) async fn run(layout: &Layout) -> anyhow::Result<()> {
 }
 
 async fn forward(mut client: TcpStream, destinations: Arc<[SocketAddr]>) -> anyhow::Result<()> {
-    for destination in destinations.iter() {
-        if let Ok(Ok(mut server)) = tokio::time::timeout(DIAL_PATIENCE, TcpStream::connect(destination)).await {
-            client.set_nodelay(true).and(server.set_nodelay(true))?;
-            // Either side may hang up as it likes.
-            copy_bidirectional(&mut client, &mut server).await.ok();
-            return Ok(());
+    let mut server = dial(&destinations).await.with_context(|| format!("nothing answers at {destinations:?}"))?;
+    client.set_nodelay(true).and(server.set_nodelay(true))?;
+    // Either side may hang up as it likes.
+    copy_bidirectional(&mut client, &mut server).await.ok();
+    Ok(())
+}
+
+/// The first connection that is made. An attempt goes on while the later ones begin.
+async fn dial(destinations: &[SocketAddr]) -> Option<TcpStream> {
+    let mut attempts = FuturesUnordered::new();
+    for destination in destinations {
+        attempts.push(TcpStream::connect(*destination));
+        if let Ok(Some(Ok(server))) = timeout(HEAD_START, attempts.next()).await {
+            return Some(server);
         }
     }
-    bail!("nothing answers at {destinations:?}")
+    let mut made = attempts.filter_map(|attempt| ready(attempt.ok()));
+    timeout(DIAL_PATIENCE, made.next()).await.ok()?
 }
 
 #[cfg(test)]
 mod tests {
+    use tokio::net::TcpSocket;
+
     use super::*;
+
+    #[tokio::test]
+    async fn a_busy_server_is_waited_for_and_holds_up_no_other() {
+        let sockets = [(); 3].map(|()| TcpSocket::new_v4().unwrap());
+        let [busy, idle, refusing] = sockets
+            .each_ref()
+            .map(|socket| socket.bind((Ipv4Addr::LOCALHOST, 0).into()).and_then(|()| socket.local_addr()).unwrap());
+        let [first, second, _unheard] = sockets;
+        let (full, _listener) = (first.listen(0).unwrap(), second.listen(8).unwrap());
+        let _queued = TcpStream::connect(busy).await.unwrap();
+        let reached = async |destinations: &[SocketAddr]| dial(destinations).await.map(|it| it.peer_addr().unwrap());
+        assert_eq!(reached(&[refusing]).await, None);
+        assert_eq!(reached(&[busy, refusing, idle]).await, Some(idle));
+        let (destinations, make_room) = ([busy, refusing], async {
+            tokio::time::sleep(2 * HEAD_START).await;
+            full.accept().await.unwrap()
+        });
+        assert_eq!(tokio::join!(reached(&destinations), make_room).0, Some(busy));
+    }
 
     #[test]
     fn a_port_is_its_own_local_port_unless_another_is_given() {

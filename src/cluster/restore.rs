@@ -15,8 +15,6 @@ use super::{preflight, readiness};
 
 /// The last two would otherwise act on what they remember of the former store.
 const PAUSED: [Component; 3] = [Component::Apiserver, Component::Controllers, Component::Scheduler];
-/// How the API server's flags begin that `keelson restore` has too.
-const STORE_FLAGS: [&str; 3] = ["--data-dir", "--etcd-", "--encryption-provider-config"];
 const PATIENCE: Duration = Duration::from_secs(120);
 
 pub(crate) async fn restore(layout: &Layout, backup: File) -> anyhow::Result<()> {
@@ -45,10 +43,7 @@ async fn tell_all(layout: &Layout, spec: &Spec, request: fn(Component) -> Reques
 /// On a control plane, from where the store can be reached.
 async fn replace_store(layout: &Layout, spec: &Spec, backup: File) -> anyhow::Result<()> {
     let server = Site { layout, spec, host: Host::ControlPlane, unified_cgroup: None }.invocation(Component::Apiserver);
-    let flags = server
-        .arguments
-        .iter()
-        .filter(|word| STORE_FLAGS.iter().any(|flag| word.as_encoded_bytes().starts_with(flag.as_bytes())));
+    let flags = server.arguments.iter().filter(|word| is_store_flag(&word.to_string_lossy()));
     let mut command = Command::new(&server.program);
     command.args(["restore", "/proc/self/fd/0", "--replace"]).args(flags).stdin(backup);
     let output = Namespaces::of(layout, Host::ControlPlane).await?.enter(|| command.output())?;
@@ -59,4 +54,10 @@ async fn replace_store(layout: &Layout, spec: &Spec, backup: File) -> anyhow::Re
         complaint.trim().trim_start_matches("error: cannot restore /proc/self/fd/0: ")
     );
     Ok(())
+}
+
+/// Whether `keelson restore` has this flag of the API server too.
+fn is_store_flag(word: &str) -> bool {
+    let name = word.split_once('=').map_or(word, |(name, _)| name);
+    matches!(name, "--data-dir" | "--encryption-provider-config") || name.starts_with("--etcd-")
 }

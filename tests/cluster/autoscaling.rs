@@ -24,7 +24,7 @@ fn a_deployment_under_cpu_load_scales_up_and_back_down() {
     let cluster = Cluster::with_busybox(&periods);
     cluster.apply_example("autoscaler.yaml");
     let nodes = || cluster.get(&format!("{METRICS}/nodes"))["items"].as_array().unwrap().clone();
-    assert_eq!(nodes().iter().filter(|node| milli(&node["usage"]["memory"]) > 0).count(), 2);
+    eventually(nodes, |nodes| nodes.iter().filter(|node| milli(&node["usage"]["memory"]) > 0).count() == 2);
     assert_eq!(cluster.get(METRICS)["resources"][1]["verbs"], json!(["get", "list"]));
 
     let deployment = || cluster.get("/apis/apps/v1/namespaces/default/deployments/worker");

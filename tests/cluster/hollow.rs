@@ -15,6 +15,7 @@ fn hollow_nodes_say_that_they_are_simulated_and_carry_pods_through_their_lives()
     assert_eq!(nodes["items"].as_array().unwrap().len(), 3);
     let runtime = nodes["items"][0]["status"]["nodeInfo"]["containerRuntimeVersion"].as_str().unwrap();
     assert!(runtime.starts_with("simulated://"), "{runtime}");
+    assert!(nodes["items"][0]["status"]["addresses"][0].is_null(), "{nodes}");
 
     cluster.apply_example("hollow-nodes.yaml");
     let pods = || cluster.get(PODS)["items"].as_array().unwrap().clone();
@@ -31,6 +32,19 @@ fn hollow_nodes_say_that_they_are_simulated_and_carry_pods_through_their_lives()
     );
     eventually(|| cluster.find_pod("greedy")["status"]["reason"].clone(), |reason| reason == "OutOfcpu");
     cluster.delete(&format!("{PODS}/greedy"));
+
+    let missing = json!({"name": "settings"});
+    let needy = json!({"name": "main", "image": "any", "envFrom": [{"secretRef": missing}], "volumeMounts": [{"name": "v", "mountPath": "/v"}]});
+    let spec = json!({"nodeName": "hollow-2", "containers": [needy], "volumes": [{"name": "v", "configMap": missing}]});
+    cluster.create(PODS, &json!({"metadata": {"name": "needy"}, "spec": spec}));
+    let events = || cluster.get("/api/v1/namespaces/default/events?fieldSelector=reason=FailedMount").to_string();
+    eventually(events, |events| events.contains("needy"));
+    cluster.create("/api/v1/namespaces/default/configmaps", &json!({"metadata": missing}));
+    let status = || main_status(&cluster.find_pod("needy")).clone();
+    eventually(status, |status| status["state"]["waiting"]["reason"] == "CreateContainerConfigError");
+    cluster.create("/api/v1/namespaces/default/secrets", &json!({"metadata": missing}));
+    eventually(status, |status| status["ready"] == true);
+    cluster.delete(&format!("{PODS}/needy"));
     cluster.delete("/apis/apps/v1/namespaces/default/deployments/crowd");
     eventually(pods, Vec::<Value>::is_empty);
 }

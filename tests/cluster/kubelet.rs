@@ -1,9 +1,9 @@
 //! The kubelet against a real runtime, in the situations that its planner's tests can only imagine.
 
 mod features;
-mod node;
+pub(crate) mod node;
 mod pressure;
-mod relay;
+pub(crate) mod relay;
 mod reload;
 mod runtimes;
 mod shutdown;
@@ -95,7 +95,8 @@ fn a_standalone_kubelet_runs_its_manifests(cluster: &Cluster) {
 
 fn a_pod_survives_its_kubelet_and_its_sandbox_and_then_leaves_nothing(cluster: &Cluster) {
     let mut main = idle("true");
-    main["startupProbe"] = json!({"exec": {"command": ["/busybox", "mkdir", "/only-once"]}});
+    // It cannot pass a second time, so its first run must not be given up on.
+    main["startupProbe"] = json!({"exec": {"command": ["/busybox", "mkdir", "/only-once"]}, "timeoutSeconds": 60});
     cluster.create(PODS, &pod("p", json!({"initContainers": [container("init", "true")], "containers": [main]})));
     let started = cluster.ready_pod("p", |_| true);
     let uid = started["metadata"]["uid"].as_str().unwrap();

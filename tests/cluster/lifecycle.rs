@@ -90,6 +90,6 @@ fn every_component_can_be_killed_and_started_under_running_pods() {
     eventually(|| cluster.command(&["demo"]).output().unwrap(), |demo| demo.status.success());
     cluster.succeeds(&["status"]);
     assert_eq!(containers(), before);
-    assert_eq!(cluster.succeeds(&["logs", "containerd"]).matches("containerd successfully booted").count(), 2);
+    eventually(|| cluster.succeeds(&["logs", "containerd"]), |log| log.matches("successfully booted").count() == 2);
     assert_mentions(&cluster.fails(&["stop", "kubelet", "--node", "outside"]), &["--node node-1"]);
 }

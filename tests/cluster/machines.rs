@@ -236,6 +236,7 @@ fn a_kept_cluster_comes_back_with_its_objects_volumes_and_options() {
     assert_eq!(cluster.remains(), [cluster.folder().display().to_string()]);
     assert_mentions(&cluster.fails(&["up", "--nodes", "2"]), &["kept with nodes: 1"]);
     assert_mentions(&cluster.fails(&["up", "--timeout", "0"]), &["its data kept"]);
+    let _would_take_its_port = Cluster::up(&["--nodes", "1"]);
     cluster.succeeds(&["up", "--offline"]);
 
     assert_eq!(cluster.succeeds(&["proxy", "mode"]), "nftables\n");

@@ -13,6 +13,9 @@ use crate::fixture::{Cluster, eventually};
 
 pub(crate) const NODE: &str = "/api/v1/nodes/node-1";
 
+/// The `pluginRequestTimeout`. A test waits it out for a call that hangs, and no other call may come near it.
+pub(crate) const CALL_LIMIT: &str = "4s";
+
 /// Its connections close when it is dropped, and its sockets stay, as those of a process that was killed.
 pub(crate) struct Plugin(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
 

@@ -42,7 +42,8 @@ fn go_back_to_a_backup(cluster: &Cluster) {
 
 #[test]
 fn an_encrypted_cluster_goes_back_to_its_backup() {
-    let cluster = Cluster::with_busybox(&["--nodes=1", ENCRYPTED]);
+    let reloading = "--arg=apiserver=--encryption-provider-config-automatic-reload";
+    let cluster = Cluster::with_busybox(&["--nodes=1", ENCRYPTED, reloading]);
     go_back_to_a_backup(&cluster);
     let file = std::fs::read(cluster.folder().join("control-plane/store/store.redb")).unwrap();
     let file = String::from_utf8_lossy(&file);

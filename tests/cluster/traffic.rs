@@ -79,6 +79,10 @@ fn a_load_balancer_address_is_reached_from_outside_and_moves_when_its_node_fails
 
     cluster.on(second, "ip link set eth0 down");
     moves_to(&cluster, &first);
+    for mode in ["iptables", "nftables"] {
+        cluster.succeeds(&["proxy", "switch", mode, "--node", &first]);
+        answers_outside(&cluster, "http://10.99.0.150/", "Hello from balanced-");
+    }
 }
 
 /// Listens on the host `outside`, as the one endpoint of a new Service with the port `port`.
@@ -137,6 +141,11 @@ fn an_ingress_routes_http_tls_and_websockets_from_the_machines_loopback() {
 
     let warnings = || cluster.get("/api/v1/namespaces/default/events?fieldSelector=reason=BadCertificate").to_string();
     eventually(warnings, |events| events.contains("default/shop-tls"));
+    answers(
+        format!("https://127.0.0.1:{https}/"),
+        &["--insecure", "--header", "Host: shop.example"],
+        "Hello from shop-",
+    );
     // The second certificate renews the first.
     for _ in 0..2 {
         let issued = rcgen::generate_simple_self_signed(["shop.example".into()]).unwrap();

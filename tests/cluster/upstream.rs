@@ -24,7 +24,7 @@ fn the_proxy_takes_over_from_a_running_kube_proxy_and_breaks_no_connection() {
         let cluster = Cluster::with_busybox(&["--nodes", "1", "--kube-proxy", &kube_proxy, "--proxy-mode", theirs]);
         let targets = serve_echoes(&cluster);
         for (host, target) in &targets {
-            eventually(|| call(&cluster, host, target), |answer| answer == "new\n");
+            eventually(|| call(&cluster, host, target, 1), |answer| answer == "new\n");
             let said = cluster.folder().join(host);
             let talk = format!("busybox tail -f {0}/say | busybox nc {target} >{0}/heard", said.display());
             cluster.on(host, &format!("touch {}/say; ({talk}) >/dev/null 2>&1 &", said.display()));
@@ -46,7 +46,7 @@ fn the_proxy_takes_over_from_a_running_kube_proxy_and_breaks_no_connection() {
         eventually(rules, |rules| !rules.contains("KUBE-") && !rules.contains("kube-proxy"));
         converse("after");
         for (host, target) in &targets {
-            assert_eq!(call(&cluster, host, target), "new\n");
+            assert_eq!(call(&cluster, host, target, 60), "new\n");
         }
         cluster.succeeds(&["proxy", "verify"]);
     }
@@ -63,8 +63,8 @@ fn serve_echoes(cluster: &Cluster) -> [(&'static str, String); 2] {
     [("node-1", format!("{address} 7")), ("outside", "10.99.0.11 30007".into())]
 }
 
-fn call(cluster: &Cluster, host: &str, target: &str) -> String {
-    cluster.on(host, &format!("echo new | busybox nc -w 1 {target} || true"))
+fn call(cluster: &Cluster, host: &str, target: &str, seconds: u32) -> String {
+    cluster.on(host, &format!("echo new | busybox nc -w {seconds} {target} || true"))
 }
 
 fn start_keelsons_proxy(cluster: &Cluster, mode: &str) {

@@ -4,7 +4,11 @@ use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
 use std::thread;
 
+use super::pinning::on_shared_core;
+
 pub(super) const PING: u8 = b'?';
+/// Sent first, it has the rest of the conversation held on the shared core, as all datagrams are.
+pub(super) const PIN: u8 = b'!';
 /// One for each of the client's threads, so that no connection waits for another.
 pub(super) const WORKERS: usize = 2;
 
@@ -17,21 +21,33 @@ pub(super) fn start(port: u16) -> io::Result<()> {
         thread::Builder::new()
             .spawn(move || listener.incoming().flatten().for_each(|stream| drop(converse(stream, port))))?;
     }
+    let answer = move || socket.recv_from(&mut [0]).and_then(|(_, client)| socket.send_to(&port.to_be_bytes(), client));
     thread::Builder::new().spawn(move || {
-        loop {
-            drop(socket.recv_from(&mut [0]).and_then(|(_, client)| socket.send_to(&port.to_be_bytes(), client)));
-        }
+        on_shared_core::<()>(|| {
+            loop {
+                drop(answer());
+            }
+        })
     })?;
     Ok(())
 }
 
-fn converse(mut stream: TcpStream, port: u16) -> io::Result<()> {
+fn converse(stream: TcpStream, port: u16) -> io::Result<()> {
+    match answer_pings(&stream, port)? {
+        None => Ok(()),
+        Some(PIN) => on_shared_core(|| answer_pings(&stream, port)).map(drop),
+        Some(_) => io::copy(&mut io::BufReader::with_capacity(128 << 10, stream), &mut io::sink()).map(drop),
+    }
+}
+
+/// Returns the first other byte, if the stream has one.
+fn answer_pings(mut stream: &TcpStream, port: u16) -> io::Result<Option<u8>> {
     let mut byte = [0];
-    while stream.read(&mut byte)? == 1 && byte == [PING] {
+    while stream.read(&mut byte)? == 1 {
+        if byte != [PING] {
+            return Ok(Some(byte[0]));
+        }
         stream.write_all(&port.to_be_bytes())?;
     }
-    if byte != [PING] {
-        io::copy(&mut io::BufReader::with_capacity(128 << 10, stream), &mut io::sink())?;
-    }
-    Ok(())
+    Ok(None)
 }

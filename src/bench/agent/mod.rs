@@ -3,6 +3,7 @@
 mod bare;
 mod client;
 mod echo;
+mod pinning;
 pub(super) mod usage;
 
 use std::convert::Infallible;

@@ -14,6 +14,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
+use keelson_cni::netlink::on_own_thread;
 use nix::sched::{CloneFlags, setns, unshare};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -149,15 +150,5 @@ fn visit<T: Send>(namespaces: &[File], work: impl FnOnce() -> io::Result<T> + Se
         unshare(CloneFlags::CLONE_FS)?;
         namespaces.iter().try_for_each(|namespace| setns(namespace, CloneFlags::empty()))?;
         work()
-    })
-}
-
-/// Namespaces belong to a thread, so whatever `work` enters ends with it.
-fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
-    std::thread::scope(|scope| {
-        std::thread::Builder::new()
-            .spawn_scoped(scope, work)?
-            .join()
-            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }

@@ -46,7 +46,11 @@ impl Driver {
 }
 
 fn with<C: Call>(request: Bytes, work: impl FnOnce(C) -> anyhow::Result<C::Answer>) -> Answers {
-    rpc::answer(request, |request| ready(work(request).map_err(|error| Status::internal(error.to_string()))))
+    rpc::answer(request, |request| {
+        ready(
+            work(request).map_err(|error| error.downcast().unwrap_or_else(|error| Status::internal(error.to_string()))),
+        )
+    })
 }
 
 fn respond(method: &str, request: Bytes) -> Answers {
@@ -73,9 +77,15 @@ fn respond(method: &str, request: Bytes) -> Answers {
             futures::stream::pending().boxed()
         }
         NodePublishVolume::METHOD => with(request, publish),
-        NodeUnpublishVolume::METHOD => with(request, |it: NodeUnpublishVolume| unbind(&it.target_path)),
+        NodeUnpublishVolume::METHOD => with(request, |it: NodeUnpublishVolume| {
+            anyhow::ensure!(Path::new(&it.target_path).exists(), Status::not_found("no such volume"));
+            unbind(&it.target_path)
+        }),
         NodeUnstageVolume::METHOD => with(request, |it: NodeUnstageVolume| unbind(&it.staging_target_path)),
-        NodeExpandVolume::METHOD => with(request, |_: NodeExpandVolume| Ok(())),
+        NodeExpandVolume::METHOD => with(request, |it: NodeExpandVolume| {
+            anyhow::ensure!(it.capacity_range.unwrap().required_bytes <= 2 << 30, Status::out_of_range("too large"));
+            Ok(())
+        }),
         NodeGetVolumeStats::METHOD => with(request, |it: NodeGetVolumeStats| {
             let used =
                 fs::read_dir(it.volume_path)?.map(|file| file.unwrap().metadata().unwrap().len().cast_signed()).sum();
@@ -98,6 +108,7 @@ fn stage(request: NodeStageVolume) -> anyhow::Result<()> {
     if request.volume_capability.unwrap().block.is_some() {
         // A number from the range for local use, which no kernel driver has.
         mknod(&folder.join("device"), SFlag::S_IFBLK, Mode::S_IRWXU, makedev(60, 1))?;
+        fs::write(Path::new(&request.staging_target_path).join("notes"), "never removed")?;
     }
     bind(&folder, request.staging_target_path.as_ref())
 }

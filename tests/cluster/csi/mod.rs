@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use self::driver::{DATA, Driver, NAME, REGISTRAR};
 use crate::fixture::{Cluster, assert_mentions, eventually};
-use crate::plugin_host::NODE;
+use crate::plugin_host::{CALL_LIMIT, NODE};
 use crate::pods::{PODS, idle, main_status, pod};
 
 const ATTACHMENTS: &str = "/apis/storage.k8s.io/v1/volumeattachments";
@@ -21,10 +21,11 @@ fn volumes_are_attached_staged_published_and_taken_back_whatever_restarts() {
         let driver = driver.clone();
         cluster.plug_in(|| driver.serve())
     };
-    cluster.restart_kubelet_with(&json!({"pluginRequestTimeout": "1s"}));
+    cluster.restart_kubelet_with(&json!({"pluginRequestTimeout": CALL_LIMIT}));
     let plugin = plug_in();
     a_driver_is_announced(&cluster);
     a_volume_waits_for_its_attachment_and_reaches_its_pod(&cluster, &driver);
+    a_pod_on_another_node_is_told_who_has_the_disk(&cluster);
     a_second_pod_shares_the_staging_and_gets_a_block_device(&cluster, &driver);
     a_volume_is_measured_and_grows(&cluster, &driver);
     a_bad_answer_or_none_fails_only_its_own_pod(&cluster);
@@ -35,6 +36,7 @@ fn volumes_are_attached_staged_published_and_taken_back_whatever_restarts() {
     without_its_driver_a_published_volume_serves_on_and_stays_attached(&cluster);
 
     let _plugin = plug_in();
+    a_driver_is_announced(&cluster);
     eventually(|| cluster.get(ATTACHMENTS), |list| list["items"][0].is_null());
     eventually(|| cluster.get(PODS), |list| list["items"][0].is_null());
     let status = &cluster.get(NODE)["status"];
@@ -98,6 +100,13 @@ fn a_volume_waits_for_its_attachment_and_reaches_its_pod(cluster: &Cluster, driv
     eventually(|| cluster.exec_in("writer", script), |seen| seen == "2000\n2000\nkept\n");
     assert_eq!(cluster.get(NODE)["status"]["volumesInUse"], json!([format!("kubernetes.io/csi/{NAME}^disk-1")]));
 
+    let described =
+        cluster.on("node-1", &format!("cat /var/lib/kubelet/plugins/kubernetes.io/csi/{NAME}/*/vol_data.json"));
+    assert_eq!(
+        serde_json::from_str::<Value>(&described).unwrap(),
+        json!({"driverName": NAME, "volumeHandle": "disk-1"})
+    );
+
     let stage = driver.calls::<NodeStageVolume>().remove(0);
     assert_eq!([&stage.secrets["user"], &stage.publish_context["lun"]], ["demo", "3"]);
     assert_eq!(stage.volume_capability.unwrap().mount.unwrap().mount_flags, ["noatime"]);
@@ -107,8 +116,18 @@ fn a_volume_waits_for_its_attachment_and_reaches_its_pod(cluster: &Cluster, driv
     assert_mentions(told("serviceAccount.tokens"), &[r#"{"folders":{"#, "expirationTimestamp", r#""token":"ey"#]);
 }
 
+fn a_pod_on_another_node_is_told_who_has_the_disk(cluster: &Cluster) {
+    cluster.create("/api/v1/nodes", &json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "far"}}));
+    let volumes = json!([{"name": "disk", "persistentVolumeClaim": {"claimName": "disk"}}]);
+    cluster.apply(&pod("remote", json!({"nodeName": "far", "containers": [idle("true")], "volumes": volumes})));
+    cluster
+        .await_pod_event("remote", r#"Multi-Attach error for volume "disk" Volume is already used by pod(s) writer"#);
+    cluster.delete(&format!("{PODS}/remote?gracePeriodSeconds=0"));
+    cluster.delete("/api/v1/nodes/far");
+}
+
 fn a_second_pod_shares_the_staging_and_gets_a_block_device(cluster: &Cluster, driver: &Driver) {
-    let (modes, size) = (json!(["ReadWriteOnce"]), json!({"storage": "1Gi"}));
+    let (modes, size) = (json!(["ReadWriteOncePod"]), json!({"storage": "1Gi"}));
     let object = |kind, spec| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": "raw"}, "spec": spec});
     let source = json!({"driver": NAME, "volumeHandle": "raw-1"});
     cluster.apply(&object(
@@ -128,43 +147,71 @@ fn a_second_pod_shares_the_staging_and_gets_a_block_device(cluster: &Cluster, dr
     let seen = cluster.exec_in("reader", "/busybox cat /note; /busybox stat -c '%F %t:%T' /dev/raw");
     assert_eq!(seen, "kept\nblock special file 3c:1\n");
 
+    cluster.apply(&pod("rival", json!({"nodeName": "node-1", "containers": [main], "volumes": volumes})));
+    cluster.await_pod_event("rival", "ReadWriteOncePod access mode and is already in use by another pod");
+    remove(cluster, "rival");
+    let racks = json!([{"matchExpressions": [{"key": format!("{NAME}/rack"), "operator": "In", "values": ["8"]}]}]);
+    let elsewhere = json!({"spec": {"nodeAffinity": {"required": {"nodeSelectorTerms": racks}}}});
+    cluster.patch("/api/v1/persistentvolumes/raw", &elsewhere);
+    cluster.apply(&pod("stray", json!({"nodeName": "node-1", "containers": [main], "volumes": volumes})));
+    cluster.await_pod_event("stray", "NodeAffinity check failed");
+    remove(cluster, "stray");
     remove(cluster, "reader");
     assert_eq!(driver.calls::<NodeStageVolume>().iter().filter(|it| it.volume_id == "disk-1").count(), 1);
 }
 
 fn a_volume_is_measured_and_grows(cluster: &Cluster, driver: &Driver) {
-    let summary = cluster.get(&format!("{NODE}/proxy/stats/summary"));
-    let mut volumes = summary["pods"].as_array().unwrap().iter().flat_map(|it| it["volume"].as_array()).flatten();
-    let disk = volumes.find(|it| it["pvcRef"]["name"] == "disk").unwrap_or_else(|| panic!("{summary}"));
-    assert_eq!([&disk["usedBytes"], &disk["capacityBytes"]], [5, 1000]);
+    // A driver that is slow to answer is in the next summary.
+    let disk = || {
+        let summary = cluster.get(&format!("{NODE}/proxy/stats/summary"));
+        let mut volumes = summary["pods"].as_array().unwrap().iter().flat_map(|it| it["volume"].as_array()).flatten();
+        volumes.find(|it| it["pvcRef"]["name"] == "disk").cloned().unwrap_or_default()
+    };
+    eventually(disk, |disk| [&disk["usedBytes"], &disk["capacityBytes"]] == [5, 1000]);
     let series = r#"kubelet_volume_stats_used_bytes{namespace="default",persistentvolumeclaim="disk"} 5"#;
     assert_mentions(cluster.get(&format!("{NODE}/proxy/metrics")).as_str().unwrap(), &[series]);
 
     let published = driver.calls::<NodePublishVolume>().len();
-    cluster.patch("/api/v1/persistentvolumes/disk", &json!({"spec": {"capacity": {"storage": "2Gi"}}}));
-    cluster.patch(
-        &format!("{CLAIM}/status"),
-        &json!({"status": {"allocatedResourceStatuses": {"storage": "NodeResizePending"}}}),
-    );
-    cluster.patch(&format!("{PODS}/writer"), &json!({"metadata": {"annotations": {"look": "now"}}}));
+    resize(cluster, "2Gi");
     let status = eventually(|| cluster.get(CLAIM)["status"].take(), |status| status["capacity"]["storage"] == "2Gi");
     assert!(status["allocatedResourceStatuses"]["storage"].is_null(), "{status}");
     assert_eq!(driver.calls::<NodeExpandVolume>().remove(0).capacity_range.unwrap().required_bytes, 2 << 30);
     assert!(driver.calls::<NodePublishVolume>().len() > published, "the driver asks to publish again");
+    cluster.await_pod_event("writer", r#"MountVolume.NodeExpandVolume succeeded for volume "disk""#);
+
+    resize(cluster, "3Gi");
+    cluster.await_pod_event("writer", "NodeExpandVolume failed: rpc error: code = OutOfRange desc = too large");
+    let is_given_up = |status: &Value| status["allocatedResourceStatuses"]["storage"] == "NodeResizeInfeasible";
+    let status = eventually(|| cluster.get(CLAIM)["status"].take(), is_given_up);
+    assert_eq!([&status["conditions"][0]["type"], &status["capacity"]["storage"]], ["NodeResizeError", "2Gi"]);
+}
+
+/// Plays the resizer.
+fn resize(cluster: &Cluster, size: &str) {
+    cluster.patch("/api/v1/persistentvolumes/disk", &json!({"spec": {"capacity": {"storage": size}}}));
+    let status = json!({"allocatedResourceStatuses": {"storage": "NodeResizePending"}});
+    cluster.patch(&format!("{CLAIM}/status"), &json!({"status": status}));
+    nudge(cluster, "writer", size);
+}
+
+/// Has the kubelet look after a pod's volumes now.
+fn nudge(cluster: &Cluster, pod: &str, mark: &str) {
+    cluster.patch(&format!("{PODS}/{pod}"), &json!({"metadata": {"annotations": {"look": mark}}}));
 }
 
 fn a_bad_answer_or_none_fails_only_its_own_pod(cluster: &Cluster) {
-    let cases = [
-        ("hang", "NodePublishVolume failed: rpc error: code = DeadlineExceeded desc = no answer within 1s"),
-        ("refuse", "NodePublishVolume failed: rpc error: code = Internal desc = the pool is full"),
-    ];
+    let silence = format!("DeadlineExceeded desc = no answer within {CALL_LIMIT}");
+    let cases = [("hang", silence.as_str()), ("refuse", "Internal desc = the pool is full")];
     for (fault, _) in cases {
         cluster.apply(&with_inline(fault, json!({"driver": NAME, "volumeAttributes": {fault: "yes"}})));
     }
     cluster.apply(&with_inline("sound", json!({"driver": NAME})));
     cluster.ready_pod("sound", |_| true);
     for (fault, message) in cases {
-        cluster.await_pod_event(fault, &format!("CSI driver {NAME}: {message}"));
+        cluster.await_pod_event(
+            fault,
+            &format!("CSI driver {NAME}: NodePublishVolume failed: rpc error: code = {message}"),
+        );
         cluster.delete(&format!("{PODS}/{fault}"));
     }
     eventually(|| cases.map(|(fault, _)| cluster.find_pod(fault)), |pods| pods.iter().all(Value::is_null));
@@ -178,7 +225,10 @@ fn without_its_driver_a_published_volume_serves_on_and_stays_attached(cluster: &
     cluster.on("node-1", &format!("ctr -n k8s.io tasks kill -s KILL {id}"));
     cluster.succeeds(&["start", "kubelet"]);
     cluster.ready_pod("sound", |pod| main_status(pod)["restartCount"] == 1);
-    cluster.await_pod_event("late", &format!("driver name {NAME} not found in the list of registered CSI drivers"));
+    nudge(cluster, "sound", "now");
+    for pod in ["late", "sound"] {
+        cluster.await_pod_event(pod, &format!("driver name {NAME} not found in the list of registered CSI drivers"));
+    }
     remove(cluster, "late");
     assert_eq!(cluster.get(ATTACHMENTS)["items"].as_array().unwrap().len(), 1);
     cluster.delete(&format!("{PODS}/sound"));

@@ -12,7 +12,7 @@ use crate::pods::{PODS, pod};
 
 pub(super) const NODE: &str = "/api/v1/nodes/node-1";
 
-pub(super) struct Node {
+pub(crate) struct Node {
     cluster: Cluster,
     /// The kubelet's drop-in folder. The node sees it too, so it also holds what a test shares with the node.
     shared: TempDir,
@@ -27,7 +27,7 @@ impl Deref for Node {
 }
 
 impl Node {
-    pub(super) fn up(kubelet_flags: &[&str]) -> Self {
+    pub(crate) fn up(kubelet_flags: &[&str]) -> Self {
         let shared = tempfile::tempdir().unwrap();
         let drop_ins = format!("--config-dir={}", shared.path().display());
         let flags = kubelet_flags.iter().copied().chain([drop_ins.as_str()]);
@@ -40,7 +40,7 @@ impl Node {
     }
 
     /// Replaces the drop-in of this name.
-    pub(super) fn configure(&self, name: &str, settings: Value) {
+    pub(crate) fn configure(&self, name: &str, settings: Value) {
         fs::write(self.shared(&format!("{name}.conf")), settings.to_string()).unwrap();
     }
 

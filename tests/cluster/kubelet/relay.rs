@@ -35,7 +35,7 @@ pub(super) enum Guise {
     WithoutEvents,
 }
 
-pub(super) struct Relay {
+pub(crate) struct Relay {
     shared: Arc<Shared>,
     _tasks: tokio::runtime::Runtime,
 }
@@ -51,7 +51,7 @@ struct Shared {
 
 impl Relay {
     /// Restarts the kubelet, with this as its runtime.
-    pub(super) fn insert(node: &Node) -> Self {
+    pub(crate) fn insert(node: &Node) -> Self {
         let control = StdStream::connect(node.folder().join("node-1/init.sock")).unwrap();
         let init = getsockopt(&control, PeerCredentials).unwrap().pid();
         drop(control);
@@ -83,7 +83,7 @@ impl Relay {
     }
 
     /// The request of the last such call.
-    pub(super) fn seen<T: Message + Default>(&self, method: &str, mention: &str) -> Option<T> {
+    pub(crate) fn seen<T: Message + Default>(&self, method: &str, mention: &str) -> Option<T> {
         let calls = self.shared.calls.lock();
         let (_, request) = calls.iter().rfind(|(called, request)| called == method && mentions(request, mention))?;
         Some(T::decode(&request[5..]).unwrap())

@@ -77,6 +77,7 @@ fn an_invalid_change_is_explained_and_changes_nothing(node: &Node) {
     for (text, why) in [
         ("maxPods: 5\npodPidsLimit: many\n", "30-bad.conf: line 2: podPidsLimit"),
         ("maxPods: 5\nkubeReserved: {cpu: '9000'}\n", "more cpu is set aside"),
+        ("maxPods: 5\ncpuManagerPolicy: static\nreservedSystemCPUs: '9000'\n", "the machine's CPUs are"),
     ] {
         fs::write(node.shared("30-bad.conf"), text).unwrap();
         node.event("node-1", "InvalidKubeletConfig", why);
