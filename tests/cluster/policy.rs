@@ -8,6 +8,7 @@ use crate::fixture::{Cluster, assert_mentions, eventually};
 use crate::pods::{container, idle, pod};
 
 const POLICIES: &str = "/apis/networking.k8s.io/v1/namespaces/shop/networkpolicies";
+const ROLE: &str = "/apis/rbac.authorization.k8s.io/v1/clusterroles/system:node-proxier";
 const PINS: &str = "/sys/fs/bpf/keelson-policy";
 
 /// The shell stays, since the first process of a container would ignore the signal that ends the wait.
@@ -35,6 +36,13 @@ fn is_filtering(cluster: &Cluster, node: &str) -> bool {
     cluster.on(node, "ls /sys/fs/bpf").contains("keelson-policy")
 }
 
+/// Returns the patch that gives the resource back.
+fn keep_from_proxies(cluster: &Cluster, resource: &str) -> Value {
+    let rules = json!({"rules": cluster.get(ROLE)["rules"]});
+    cluster.patch(ROLE, &rules.to_string().replace(resource, "ipaddresses").parse().unwrap());
+    rules
+}
+
 #[test]
 fn policies_hold_from_a_pods_first_packet_and_across_a_switch() {
     let cluster = Cluster::with_busybox(&[]);
@@ -51,8 +59,7 @@ fn policies_hold_from_a_pods_first_packet_and_across_a_switch() {
     let db = format!("{}:80", service["spec"]["clusterIP"].as_str().unwrap());
     assert_reaches(&cluster, "shop/web", "db");
     assert_reaches(&cluster, "shop/stranger", open);
-    // A node's first policy waits for the filter to be loaded, and these pods were made along with it.
-    eventually(|| cluster.exec_in("shop/stranger", &fetch(&db, 1)), |answer| is_silence(answer));
+    assert_dropped(&cluster, "shop/stranger", &db);
 
     let explain = |client| cluster.succeeds(&["proxy", "explain", &db, "--from", client]);
     assert_mentions(&explain("shop/stranger"), &["DROPPED", "ingress of pod shop/db is isolated by shop/db"]);
@@ -77,6 +84,19 @@ fn policies_hold_from_a_pods_first_packet_and_across_a_switch() {
     cluster.delete(POLICIES);
     eventually(|| is_filtering(&cluster, "node-1"), |&is_filtering| !is_filtering);
     assert_reaches(&cluster, "open", &db);
+    containers_wait_for_the_first_policy_but_not_for_ever(&cluster);
+}
+
+fn containers_wait_for_the_first_policy_but_not_for_ever(cluster: &Cluster) {
+    let rules = keep_from_proxies(cluster, "namespaces");
+    cluster.create(POLICIES, &json!({"metadata": {"name": "first"}, "spec": {"podSelector": {}}}));
+    eventually(|| is_filtering(cluster, "node-1"), |&is_filtering| is_filtering);
+    cluster.run_pod("late", json!({"nodeName": "node-1", "containers": [idle("true")]}));
+    let events = || cluster.get("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name=late").to_string();
+    eventually(events, |events| events.contains("NetworkPolicyNotLoaded"));
+    cluster.patch(ROLE, &rules);
+    let unlocked = format!("flock --shared --nonblock {PINS} echo free || true");
+    eventually(|| cluster.on("node-1", &unlocked), |answer| answer.contains("free"));
 }
 
 fn phase_of_a_web_pod_that_only_runs(cluster: &Cluster, name: &str, script: &str) -> Value {
@@ -123,10 +143,7 @@ impl Guard<'_> {
     }
 
     fn changes_nothing_without_the_right_to_read_policies(&self) {
-        const ROLE: &str = "/apis/rbac.authorization.k8s.io/v1/clusterroles/system:node-proxier";
-        let rules = json!({"rules": self.cluster.get(ROLE)["rules"]});
-        let fewer = rules.to_string().replace("networkpolicies", "ipaddresses");
-        self.cluster.patch(ROLE, &fewer.parse().unwrap());
+        let rules = keep_from_proxies(self.cluster, "networkpolicies");
         self.restart();
         self.explains("may not list and watch networkpolicies");
         assert_mentions(&self.order("logs"), &["NetworkPolicy is not enforced"]);
@@ -161,7 +178,7 @@ impl Guard<'_> {
         kill(Pid::from_raw(proxy.id().cast_signed()), Signal::SIGTERM).unwrap();
         proxy.wait().unwrap();
         self.order("start");
-        eventually(|| is_filtering(self.cluster, self.node), |&is_filtering| is_filtering);
+        eventually(|| self.cluster.exec_in("shop/stranger", &fetch(self.db, 1)), |answer| is_silence(answer));
     }
 }
 

@@ -10,6 +10,7 @@ pub(crate) mod example;
 mod handle;
 #[cfg(test)]
 mod lives;
+mod network_policy;
 mod perform;
 mod plan;
 mod recall;

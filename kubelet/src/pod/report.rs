@@ -3,7 +3,6 @@
 //! Only the newest status is ever written, so a slow API server costs writes and never time. The stored status is
 //! compared with ours whenever either changes, which also repairs what the control plane wrote during an outage.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,14 +18,12 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::handle::Handle;
-use super::status;
+use super::{network_policy, status};
 use crate::kubelet::Kubelet;
 
 /// How long a status that still says Pending is held back. Most pods are running by then, and need only one write.
 const PENDING_LINGER: Duration = Duration::from_millis(500);
 const CALL_LIMIT: Duration = Duration::from_secs(10);
-/// Exists while the proxy enforces NetworkPolicy, and so drops a pod's packets until the API has its address.
-const POLICY_FILTER: &str = "/sys/fs/bpf/keelson-policy";
 
 #[derive(Clone, Default)]
 pub(super) struct Report {
@@ -47,7 +44,7 @@ impl Report {
         let Some(ours) = self.status.as_ref().filter(|it| it.phase.as_deref() == Some("Pending")) else { return false };
         let stored_ip = self.stored.as_ref().and_then(|pod| pod.status.as_ref()?.pod_ip.as_ref());
         let has_new_address = ours.pod_ip.as_ref().is_some_and(|ip| Some(ip) != stored_ip);
-        !(has_new_address && Path::new(POLICY_FILTER).exists())
+        !(has_new_address && network_policy::exists())
     }
 }
 

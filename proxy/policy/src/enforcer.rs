@@ -9,7 +9,7 @@ use futures::StreamExt;
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use keelson_client::{Backoff, Name, Recorder};
-use keelson_dataplane_ebpf::filter::{Filter, RuleId, Table};
+use keelson_dataplane_ebpf::filter::{Filter, Hold, RuleId, Table};
 use keelson_dataplane_netfilter::set_barrier;
 use kube::api::ListParams;
 use kube::{Api, Client};
@@ -98,6 +98,7 @@ impl Policies {
             filter: Arc::default(),
             cluster: None,
             is_listed: false,
+            hold: None,
             refused: BTreeSet::new(),
             backoff: Backoff::new(Duration::from_millis(100), ROUND),
             is_failing: false,
@@ -116,6 +117,8 @@ struct Enforcer {
     /// `None` while there is no policy, which then costs a node one idle watch.
     cluster: Option<Inputs>,
     is_listed: bool,
+    /// From the first policy until the first attempt to enforce it.
+    hold: Option<Hold>,
     refused: BTreeSet<RuleId>,
     backoff: Backoff,
     /// The filter needs a sync.
@@ -177,8 +180,7 @@ impl Enforcer {
         let has_policies = self.policies.state.lock().model.has_policies();
         if has_policies && !self.is_listed {
             // Half a list would close pods that are open.
-            self.cluster.get_or_insert_with(|| observe::cluster(&self.client, &self.policies.options.node_name));
-            return;
+            return self.begin_listing();
         }
         let (change, is_round) = (self.policies.state.lock().model.settle(), self.next_round.is_none());
         // The barrier knows nothing but subjects, and the sync that ends a failure brings the rest.
@@ -188,6 +190,7 @@ impl Enforcer {
         let outcome = if has_policies { self.program(change, is_round).await } else { self.stand_down().await };
         self.is_failing = outcome.is_err();
         let problem = self.fail_closed(outcome).await;
+        self.hold = None;
         if problem.is_some() {
             self.next_round = Some(Instant::now() + self.backoff.fail());
         } else {
@@ -195,6 +198,15 @@ impl Enforcer {
             self.next_round = has_policies.then(|| self.next_round.unwrap_or_else(|| Instant::now() + ROUND));
         }
         self.report(problem);
+    }
+
+    /// Listing and loading take longer than a pod's start, so a pod that came with the first policy has to wait.
+    fn begin_listing(&mut self) {
+        if self.cluster.is_none() {
+            let hold = self.filter.lock().hold_containers();
+            self.hold = hold.inspect_err(|error| tracing::warn!("{error}; a new pod may start open")).ok();
+            self.cluster = Some(observe::cluster(&self.client, &self.policies.options.node_name));
+        }
     }
 
     /// Keeps the barrier up for as long as the filter fails.

@@ -15,6 +15,7 @@ use tokio::time::{Instant, timeout};
 
 use super::observe::found;
 use super::{Job, Result, because, blocking, gone, lacks};
+use crate::pod::network_policy;
 use crate::pod::spec::Member;
 use crate::pod::state::{BAD_CONFIG, Exit, Image, Problem, Run};
 use crate::pod::status::pod_ips;
@@ -132,6 +133,12 @@ impl Job {
     }
 
     pub(super) async fn start(&self, member: Member<'_>, run: &Run) -> Result {
+        if !self.spec.host_network() && !network_policy::loaded().await {
+            let waited = network_policy::PATIENCE;
+            let message =
+                format!("The node's proxy has not loaded the network policies in {waited:?}; starting anyway");
+            self.warning(Some(member), "NetworkPolicyNotLoaded", &message);
+        }
         let started = self.runtime().start_container(&run.id).await;
         self.kubelet().metrics.container_started(started.is_ok());
         started.map_err(|error| Problem::new("RunContainerError", error.message()))?;

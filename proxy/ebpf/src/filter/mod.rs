@@ -7,6 +7,7 @@ mod entries;
 mod program;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::fs::File;
 use std::path::Path;
 
 use ipnet::IpNet;
@@ -85,8 +86,13 @@ pub struct Filter {
     maps: Option<Maps>,
 }
 
+/// A lock on the filter's folder. While it lasts the kubelet starts no container, and it ends with its process.
+pub struct Hold {
+    _lock: File,
+}
+
 impl Default for Filter {
-    /// The kubelet looks for this folder, to learn that a new pod's address is urgent.
+    /// The kubelet knows this folder too.
     fn default() -> Self {
         Self::new(Path::new("/sys/fs/bpf/keelson-policy"), Capacity::default())
     }
@@ -101,6 +107,11 @@ impl Filter {
     /// Says what this machine lacks, without loading anything.
     pub fn probe(&self) -> Result<()> {
         self.folder.probe()
+    }
+
+    /// Tells the kubelet that there are policies which are not in force yet. [`Self::remove`] clears what this makes.
+    pub fn hold_containers(&self) -> Result<Hold> {
+        self.folder.lock().map(|_lock| Hold { _lock })
     }
 
     /// Adopts or repairs what the kernel holds, and makes it `table`. Returns what [`Self::apply`] does.

@@ -72,6 +72,13 @@ impl Folder {
         ))
     }
 
+    /// Never waits, since whoever else has the lock would then keep the policies from being enforced.
+    pub(super) fn lock(&self) -> Result<fs::File> {
+        pins::make(&self.root)?;
+        let locked = fs::File::open(&self.root).and_then(|folder| Ok(folder.try_lock().map(|()| folder)?));
+        locked.step(|| format!("lock {}", self.root.display()))
+    }
+
     fn map_pin(&self, name: &str) -> PathBuf {
         self.version.join("maps").join(name)
     }
