@@ -71,7 +71,7 @@ impl Entries {
 
     /// Puts the entries in the one order in which they are compared and searched.
     pub(crate) fn sort(&mut self) {
-        self.slots.sort_unstable_by_key(|(slot, _)| (slot.generation, slot.index));
+        self.slots.sort_unstable_by_key(|(slot, _)| place(slot));
         self.ranges.sort_unstable_by_key(|range| (range.generation, ip(range.source), range.bits));
         self.members.sort_unstable_by_key(|(backend, _)| order(backend));
     }
@@ -79,6 +79,16 @@ impl Entries {
     pub(crate) fn clients_of(&self, backend: &Endpoint) -> Option<Clients> {
         let index = self.members.binary_search_by_key(&order(backend), |(member, _)| order(member)).ok()?;
         Some(self.members[index].1)
+    }
+
+    pub(crate) fn backend_in(&self, wanted: &Slot) -> Option<Endpoint> {
+        let index = self.slots.binary_search_by_key(&place(wanted), |(slot, _)| place(slot)).ok()?;
+        Some(self.slots[index].1)
+    }
+
+    /// The slots that `other` lacks, or has another backend in.
+    pub(crate) fn slots_beyond<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = &'a (Slot, Endpoint)> {
+        self.slots.iter().filter(|(slot, backend)| other.backend_in(slot) != Some(*backend))
     }
 
     /// A generation under which nothing lies.
@@ -193,6 +203,10 @@ fn balancing(service: &Service) -> Balancing {
     } else {
         Balancing::Random
     }
+}
+
+fn place(slot: &Slot) -> (u32, u32) {
+    (slot.generation, slot.index)
 }
 
 fn order(endpoint: &Endpoint) -> (u64, u64, u16) {

@@ -1,9 +1,9 @@
 //! The eBPF dataplane.
 //!
-//! A frontend becomes map entries in `encode`, and `table` swaps them into the kernel. `pins` loads the programs and
-//! keeps all of it alive between processes, and `hooks` attaches them. Meanwhile one thread, the `keeper`, hooks each
-//! link that `links` reports, and has `expiry` remove idle flows. Around a switch of modes, a `reservation` keeps new
-//! flows off each source port that conntrack uses.
+//! A frontend becomes map entries in `encode`, and `table` puts their `successor` into the kernel at each change. `pins`
+//! loads the programs and keeps all of it alive between processes, and `hooks` attaches them. Meanwhile one thread, the
+//! `keeper`, hooks each link that `links` reports, and has `expiry` remove idle flows. Around a switch of modes, a
+//! `reservation` keeps new flows off each source port that conntrack uses.
 //!
 //! The [`filter`] that enforces NetworkPolicy stands apart from all that, and works beside any mode.
 
@@ -19,6 +19,7 @@ mod maps;
 mod pins;
 mod probe;
 mod reservation;
+mod successor;
 mod sys;
 mod table;
 

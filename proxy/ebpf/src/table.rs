@@ -5,10 +5,11 @@ use std::io;
 use std::sync::Arc;
 
 use keelson_dataplane::{Change, Error, Frontend, FrontendKey, Frontends, Rejected, Result};
-use keelson_ebpf::{Endpoint, Member, Pair};
+use keelson_ebpf::{Endpoint, Member, Pair, Slot};
 
 use crate::encode::{self, Entries};
 use crate::maps::Maps;
+use crate::successor::successor;
 
 /// Reads the service maps whole.
 pub(crate) fn read(maps: &Maps) -> Result<HashMap<Endpoint, Entries>> {
@@ -64,10 +65,7 @@ impl Table {
     fn set(&mut self, key: &FrontendKey, frontend: &Frontend) -> Result<Option<Rejected>> {
         let (endpoint, nothing) = (encode::endpoint(key), Entries::default());
         let old = self.installed.get(&endpoint).unwrap_or(&nothing);
-        if old.service.is_some_and(|service| *old == Entries::new(key, frontend, service.generation)) {
-            return Ok(None);
-        }
-        let new = Entries::new(key, frontend, old.next_generation());
+        let Some(new) = successor(old, key, frontend) else { return Ok(None) };
         let rejected = |reason| Ok(Some(Rejected { key: *key, reason }));
         if let Some(map) = self.map_without_room(old, &new) {
             return rejected(format!("the BPF map `{map}` is full"));
@@ -95,11 +93,15 @@ impl Table {
         }
     }
 
-    /// Writes the new state beside the old, switches to it in one step, and removes the old.
+    /// Writes what the new state adds, switches to it, and removes what it leaves out. Where both have one generation,
+    /// a connection meanwhile gets a backend of either.
     fn replace(&mut self, key: Endpoint, new: Entries) -> Result<()> {
         let nothing = Entries::default();
         let old = self.installed.get(&key).unwrap_or(&nothing);
         if let Err(error) = self.switch(key, old, &new) {
+            let overwritten = old.slots_beyond(&new).filter(|(slot, _)| new.backend_in(slot).is_some());
+            // This must not pass for a rejection, after which the last state is taken to hold.
+            self.write_slots(overwritten).map_err(|error| Error::failed("undo a change", error.to_string()))?;
             self.discard(key, &new, old)?;
             return Err(error);
         }
@@ -116,7 +118,6 @@ impl Table {
 
     fn switch(&self, key: Endpoint, old: &Entries, new: &Entries) -> Result<()> {
         let Some(service) = &new.service else { return self.maps.frontends.remove(&key) };
-        new.slots.iter().try_for_each(|(slot, backend)| self.maps.slots.set(slot, backend))?;
         new.ranges.iter().try_for_each(|range| self.maps.ranges.set(range, &0))?;
         for &(backend, serves) in &new.members {
             let pair = Pair { frontend: key, backend };
@@ -127,15 +128,26 @@ impl Table {
             };
             self.maps.members.set(&pair, &Member { serves, ..counters.unwrap_or_default() })?;
         }
+        self.write_slots(new.slots_beyond(old))?;
         self.maps.frontends.set(&key, service)
+    }
+
+    fn write_slots<'a>(&self, mut slots: impl Iterator<Item = &'a (Slot, Endpoint)>) -> Result<()> {
+        slots.try_for_each(|(slot, backend)| self.maps.slots.set(slot, backend))
     }
 
     fn discard(&self, key: Endpoint, unused: &Entries, current: &Entries) -> Result<()> {
         for &(backend, _) in unused.members.iter().filter(|(backend, _)| current.clients_of(backend).is_none()) {
             self.maps.members.remove(&Pair { frontend: key, backend })?;
         }
-        unused.slots.iter().try_for_each(|(slot, _)| self.maps.slots.remove(slot))?;
-        unused.ranges.iter().try_for_each(|range| self.maps.ranges.remove(range))
+        for (slot, _) in unused.slots.iter().filter(|(slot, _)| current.backend_in(slot).is_none()) {
+            self.maps.slots.remove(slot)?;
+        }
+        // They are the same in an edited list, and otherwise all of another generation.
+        if unused.ranges != current.ranges {
+            unused.ranges.iter().try_for_each(|range| self.maps.ranges.remove(range))?;
+        }
+        Ok(())
     }
 }
 

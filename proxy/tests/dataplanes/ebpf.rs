@@ -24,6 +24,7 @@ use crate::wire::Packet;
 
 ebpf_only! {
     a_full_map_rejects_only_what_does_not_fit,
+    a_long_backend_list_is_edited_where_it_lies,
     a_full_flow_table_spares_open_flows_and_other_traffic,
     idle_flows_make_room_by_themselves,
     deleting_every_service_empties_the_maps,
@@ -65,6 +66,24 @@ fn a_full_map_rejects_only_what_does_not_fit(lab: &mut Lab) {
     lab.remove(keys[1]);
     lab.set(keys[8], to(keys[8], &[A]));
     assert_eq!(lab.ask(Client, keys[8]).host, A);
+}
+
+fn a_long_backend_list_is_edited_where_it_lies(lab: &mut Lab) {
+    let (key, mut rng) = (cluster_ip(TCP, 1), Rng::with_seed(4));
+    lab.sync([]);
+    for round in 0..12 {
+        let backends = (1..=300).filter(|_| rng.u8(..4) > 0).map(|port| A.at(Family::V4, port).into());
+        let frontend = Frontend::new(Target::backends_or(backends, Target::Refuse));
+        let length = frontend.internal.backends().len();
+        lab.set(key, Frontend { source_ranges: Some([A.ip(Family::V4).into()].into()), ..frontend });
+        if round % 4 == 3 {
+            lab.restart();
+            lab.sync([]);
+        }
+        assert_eq!(lab.dataplane.read().unwrap(), lab.table, "round {round}");
+        assert_eq!([count::<32, 24>(lab, "slots"), count::<48, 24>(lab, "members")], [length; 2]);
+        assert!(lab.dataplane.entries(&key).unwrap()[0].text.contains("generation 0,"));
+    }
 }
 
 fn a_full_flow_table_spares_open_flows_and_other_traffic(lab: &mut Lab) {
