@@ -26,6 +26,7 @@ mod matching;
 mod metrics;
 mod openapi;
 mod options;
+mod plugins;
 mod policy;
 mod reload;
 mod remote;

@@ -83,7 +83,7 @@ pub struct Options {
     /// Key of the certificate shown to aggregated API servers
     #[arg(long, requires = "proxy_client_cert_file")]
     pub(crate) proxy_client_key_file: Option<PathBuf>,
-    /// An AdmissionConfiguration with the credentials to show to admission webhooks
+    /// An AdmissionConfiguration with Pod Security's defaults and exemptions, and the credentials to show to webhooks
     #[arg(long)]
     pub(crate) admission_control_config_file: Option<PathBuf>,
     #[command(flatten)]
@@ -121,11 +121,32 @@ pub(crate) fn decode_document(file: &[u8]) -> anyhow::Result<Value> {
 }
 
 /// What one of upstream's configuration files holds beside its version and kind.
-pub(crate) fn configuration<T: DeserializeOwned>(mut document: Value, kind: &str) -> anyhow::Result<T> {
-    let group = document["apiVersion"].text().split_once('/').map(|(group, _)| group);
-    let is_ours = matches!(group, Some("apiserver.config.k8s.io" | "apiserver.k8s.io"));
-    anyhow::ensure!(is_ours && document["kind"] == kind, "its kind must be {kind}, of apiserver.config.k8s.io");
+pub(crate) fn configuration<T: DeserializeOwned>(document: Value, kind: &str) -> anyhow::Result<T> {
+    configuration_of(&["apiserver.config.k8s.io", "apiserver.k8s.io"], document, kind)
+}
+
+/// Like [`configuration`], for a file of one of these API groups.
+pub(crate) fn configuration_of<T: DeserializeOwned>(
+    groups: &[&str],
+    mut document: Value,
+    kind: &str,
+) -> anyhow::Result<T> {
+    let is_ours = document["apiVersion"].text().split_once('/').is_some_and(|(group, _)| groups.contains(&group));
+    anyhow::ensure!(is_ours && document["kind"] == kind, "its kind must be {kind}, of {}", groups.join(" or "));
     document.unset(&["apiVersion"]);
     document.unset(&["kind"]);
+    drop_nulls(&mut document);
     Ok(serde_json::from_value(document)?)
+}
+
+/// A YAML key with nothing but comments beneath it is as good as absent.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(fields) => {
+            fields.retain(|_, field| !field.is_null());
+            fields.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
 }

@@ -18,11 +18,11 @@ use crate::{
     housekeeping,
     metrics::Metrics,
     openapi::Documents,
+    plugins::Plugins,
     slots::Slots,
     status::{Result, Status, unless_raced},
     store::{Mutation, Object, Store},
     usage::Meter,
-    webhook::Keyring,
 };
 
 pub(crate) struct Server {
@@ -32,7 +32,7 @@ pub(crate) struct Server {
     pub(crate) catalog: Catalog,
     pub(crate) authenticator: Authenticator,
     pub(crate) authorizer: Authorizer,
-    pub(crate) keyring: Keyring,
+    pub(crate) plugins: Plugins,
     pub(crate) aggregator: Aggregator,
     pub(crate) auditor: Option<Arc<Auditor>>,
     pub(crate) allocator: Allocator,
@@ -49,7 +49,7 @@ impl Server {
     pub(crate) async fn open(options: &Options) -> anyhow::Result<Self> {
         let authenticator = Authenticator::new(options)?;
         let (aggregator, auditor) = (Aggregator::new(options)?, Auditor::new(&options.audit)?);
-        let keyring = Keyring::new(options.admission_control_config_file.as_deref())?;
+        let plugins = Plugins::new(options.admission_control_config_file.as_deref())?;
         let authorizers = authz::Chain::new(&options.authorization)?;
         let dialer = Dialer::new(options)?;
         let allocator = Allocator::new(&options.service_cluster_ip_range, options.service_node_port_range.clone())?;
@@ -60,7 +60,7 @@ impl Server {
             catalog: Catalog::new(!options.metric_resolution.is_zero()),
             authenticator,
             authorizer: Authorizer::new(authorizers, &store),
-            keyring,
+            plugins,
             aggregator,
             auditor,
             allocator,

@@ -207,11 +207,14 @@ impl Call {
 
     /// Validating admission.
     fn admit(&self, request: &admission::Request, object: Option<&Value>) -> Result<()> {
-        let store = &self.server.store;
+        let (store, pod_security) = (&self.server.store, &self.server.plugins.pod_security);
         if let Some(object) = object {
-            self.trail.annotate_with(|| admission::audit_annotations(request, object, store));
+            self.trail.annotate_with(|| pod_security.audit_annotations(request, object, store));
         }
-        self.warn(admission::validate(request, object, store).map_err(self.denied(request.name))?);
+        admission::validate(request, object, store).map_err(self.denied(request.name))?;
+        if let Some(object) = object {
+            self.warn(pod_security.validate(request, object, store).map_err(self.denied(request.name))?);
+        }
         Ok(())
     }
 

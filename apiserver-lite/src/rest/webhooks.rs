@@ -58,7 +58,10 @@ impl Call {
         }
         let mut row_for = self.rows_for_matchers(operation, &self.name);
         let invocation = |hook: Arc<Hook>| Some(Invocation { kind: row_for(&hook.matcher)?, hook });
-        webhook::hooks(&self.server.store, &self.server.keyring, phase).into_iter().filter_map(invocation).collect()
+        webhook::hooks(&self.server.store, &self.server.plugins.keyring, phase)
+            .into_iter()
+            .filter_map(invocation)
+            .collect()
     }
 
     /// Calls each webhook, and once more those that asked for it and have not seen the latest change.

@@ -145,6 +145,23 @@ async fn pod_security_notes_the_standard_that_it_enforces_and_what_it_audits() {
 }
 
 #[tokio::test]
+async fn pod_security_defaults_hold_in_all_but_an_exempt_namespace() {
+    let files = Files::new();
+    let file =
+        files.flag("admission-control-config-file", include_str!("../../../examples/apiserver/pod-security.yaml"));
+    let (_cluster, admin) = start(&files, EVERYTHING, &[&file]);
+    let create = async |namespace: &str| {
+        let path = format!("/api/v1/namespaces/{namespace}");
+        admin.post(&format!("{path}/serviceaccounts"), named("default")).await.ok();
+        let spec = json!({"hostPID": true, "containers": [{"name": "main", "image": "busybox"}]});
+        admin.post(&format!("{path}/pods"), json!({"metadata": {"name": "p"}, "spec": spec})).await
+    };
+    create("default").await.refused(403, r#"violates PodSecurity "baseline:latest""#);
+    create("kube-system").await.ok();
+    assert_eq!(events(&files).pop().unwrap()["annotations"]["pod-security.kubernetes.io/exempt"], "namespace");
+}
+
+#[tokio::test]
 async fn a_full_log_is_set_aside() {
     let files = Files::new();
     let (_cluster, admin) = start(&files, EVERYTHING, &["--audit-log-maxsize=1"]);

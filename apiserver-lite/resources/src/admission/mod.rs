@@ -5,11 +5,10 @@ mod limit_range;
 mod node_restriction;
 mod pod_security;
 mod service_account;
-mod standards;
 
 use serde_json::{Value, json};
 
-pub use pod_security::audit_annotations;
+pub use pod_security::PodSecurity;
 pub(crate) use pod_security::validate_labels as validate_security_labels;
 
 use crate::access::forbid;
@@ -80,8 +79,8 @@ pub fn mutate(request: &Request, object: &mut Value, cluster: &dyn Cluster) -> R
     Ok(())
 }
 
-/// Holds a valid object, or a delete, to the cluster's policies. Returns the warnings for the client.
-pub fn validate(request: &Request, object: Option<&Value>, cluster: &dyn Cluster) -> Result<Vec<String>, Denied> {
+/// Holds a valid object, or a delete, to the cluster's policies. [`PodSecurity`] has its say after this.
+pub fn validate(request: &Request, object: Option<&Value>, cluster: &dyn Cluster) -> Result<(), Denied> {
     use Operation::{Create, Delete, Update};
     node_restriction::validate(request, object, cluster)?;
     let ranges = || cluster.list("limitranges", request.namespace);
@@ -109,7 +108,7 @@ pub fn validate(request: &Request, object: Option<&Value>, cluster: &dyn Cluster
         (("priorityclasses.scheduling.k8s.io", None, _), Some(class)) => classes::check_only_default(class, cluster)?,
         _ => {}
     }
-    object.map_or(Ok(Vec::new()), |object| pod_security::validate(request, object, cluster))
+    Ok(())
 }
 
 fn require_live_namespace(request: &Request, cluster: &dyn Cluster) -> Result<(), Denied> {

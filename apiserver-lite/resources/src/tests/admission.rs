@@ -1,5 +1,5 @@
 use super::*;
-use crate::admission::{Operation, Request, mutate, validate};
+use crate::admission::{Operation, PodSecurity, Request, mutate, validate};
 use crate::quota;
 
 fn request<'a>(object: &'a Value, old: Option<&'a Value>, user: &'a User) -> Request<'a> {
@@ -19,7 +19,9 @@ fn request<'a>(object: &'a Value, old: Option<&'a Value>, user: &'a User) -> Req
 fn admit(object: Value, cluster: &Objects) -> Result<(Value, Vec<String>), String> {
     let (given, user) = (decoded(object), User::default());
     let (request, mut object) = (request(&given, None, &user), given.clone());
-    let warnings = mutate(&request, &mut object, cluster).and_then(|()| validate(&request, Some(&object), cluster));
+    let warnings = mutate(&request, &mut object, cluster)
+        .and_then(|()| validate(&request, Some(&object), cluster))
+        .and_then(|()| PodSecurity::default().validate(&request, &object, cluster));
     Ok((object, warnings.map_err(|denied| denied.to_string())?))
 }
 
@@ -139,6 +141,58 @@ fn a_workload_whose_pods_would_be_refused_gets_a_warning() {
     }
 }
 
+fn configured() -> PodSecurity {
+    let exemptions = "{usernames: [trusted], namespaces: [free], runtimeClasses: [vm]}";
+    let defaults = "{enforce: baseline, enforce-version: v1.30, audit: restricted, warn: ''}";
+    serde_json::from_value(yaml(&format!("{{defaults: {defaults}, exemptions: {exemptions}}}"))).unwrap()
+}
+
+fn labelled(name: &str, labels: &[(&str, &str)]) -> Value {
+    let labels = labels.iter().map(|(key, value)| format!("pod-security.kubernetes.io/{key}: {value}"));
+    object("v1", "Namespace", name, &format!("{{metadata: {{labels: {{{}}}}}}}", Vec::from_iter(labels).join(", ")))
+}
+
+#[test]
+fn pod_security_defaults_fill_in_each_label_that_is_missing() {
+    let (pod, user) = (decoded(pod("{spec: {hostPID: true}}")), User::default());
+    let judge = |labels| {
+        let cluster = Objects::new([labelled("default", labels)]);
+        configured().validate(&request(&pod, None, &user), &pod, &cluster).map_err(|denied| denied.to_string())
+    };
+    assert_refused(judge(&[]), "baseline:v1.30");
+    assert_refused(judge(&[("enforce", "restricted")]), "restricted:v1.30");
+    assert_refused(judge(&[("enforce-version", "latest")]), "baseline:latest");
+    assert_eq!(judge(&[("enforce", "privileged")]), Ok(Vec::new()));
+}
+
+#[test]
+fn an_exempt_pod_is_admitted_and_the_audit_log_says_why() {
+    for (name, change, ground) in [
+        ("trusted", "{metadata: {namespace: free}}", "namespace"),
+        ("trusted", "{spec: {runtimeClassName: vm}}", "user"),
+        ("other", "{spec: {runtimeClassName: vm}}", "runtimeClass"),
+    ] {
+        let (pod, user) = (patched(&decoded(pod("{spec: {hostPID: true}}")), change), user(name, &[]));
+        let (request, cluster) = (request(&pod, None, &user), Objects::new([]));
+        assert_eq!(configured().validate(&request, &pod, &cluster), Ok(Vec::new()));
+        let note = ("pod-security.kubernetes.io/exempt".to_owned(), ground.to_owned());
+        assert_eq!(configured().audit_annotations(&request, &pod, &cluster), [note]);
+    }
+}
+
+#[test]
+fn a_namespace_that_enforces_more_is_told_of_its_pods_or_of_its_exemption() {
+    let pods = ["{metadata: {name: a}}", "{metadata: {name: b}, spec: {runtimeClassName: vm}}"];
+    let cluster = Objects::new(pods.map(|change| patched(&decoded(pod("{spec: {hostPID: true}}")), change)));
+    let relabel = |name, from, to| {
+        let [old, new] = [from, to].map(|level| labelled(name, &[("enforce", level)]));
+        configured().validate(&request(&new, Some(&old), &User::default()), &new, &cluster).unwrap()
+    };
+    assert_eq!(relabel("default", "privileged", "baseline")[1..], ["a: host namespaces"]);
+    assert_eq!(relabel("default", "restricted", "baseline"), [""; 0]);
+    assert!(relabel("free", "baseline", "restricted")[0].contains("the policy (enforce=restricted:v1.30) will be"));
+}
+
 #[test]
 fn a_quota_is_drawn_on_until_it_is_spent() {
     let asking = |memory: &str| decoded(pod_running(&format!("resources: {{limits: {{memory: {memory}}}}}")));
@@ -161,7 +215,7 @@ fn a_quota_is_drawn_on_until_it_is_spent() {
     assert_eq!(charge(&scoped, asking("1Gi")), Ok(Vec::new()));
 }
 
-fn change_as(user: &User, old: &Value, change: &str, subresource: Option<Subresource>) -> Result<Vec<String>, String> {
+fn change_as(user: &User, old: &Value, change: &str, subresource: Option<Subresource>) -> Result<(), String> {
     let new = patched(old, change);
     let request = Request { subresource, ..request(&new, Some(old), user) };
     validate(&request, Some(&new), &Objects::new([])).map_err(|denied| denied.to_string())
@@ -172,7 +226,7 @@ fn a_kubelet_changes_only_its_own_node_and_not_what_steers_pods() {
     let (node, kubelet) = (decoded(sample("Node")), user("system:node:sample", &["system:nodes"]));
     let labelled = |key: &str| format!("{{metadata: {{labels: {{{key}: a}}}}}}");
     for key in ["kubernetes.io/hostname", "node.kubernetes.io/pool", "example.com/rack"] {
-        assert_eq!(change_as(&kubelet, &node, &labelled(key), None), Ok(Vec::new()));
+        assert_eq!(change_as(&kubelet, &node, &labelled(key), None), Ok(()));
     }
     assert_refused(change_as(&kubelet, &node, &labelled("node-restriction.kubernetes.io/pci"), None), "labels");
     assert_refused(change_as(&kubelet, &node, "{spec: {taints: null}}", None), "taints");
@@ -186,7 +240,7 @@ fn a_kubelet_changes_only_its_own_node_and_not_what_steers_pods() {
 fn a_kubelet_writes_only_its_own_pods_and_mirror_pods_that_read_nothing() {
     let (kubelet, status) = (user("system:node:a", &["system:nodes"]), Some(Subresource::Status));
     let on = |node: &str| decoded(pod(&format!("{{spec: {{nodeName: {node}}}}}")));
-    assert_eq!(change_as(&kubelet, &on("a"), "{status: {phase: Running}}", status), Ok(Vec::new()));
+    assert_eq!(change_as(&kubelet, &on("a"), "{status: {phase: Running}}", status), Ok(()));
     assert_refused(change_as(&kubelet, &on("b"), "{}", status), "spec.nodeName set to itself");
     assert_refused(change_as(&kubelet, &on("a"), "{metadata: {labels: {a: b}}}", status), "cannot update labels");
     let create = |pod: &Value| {
@@ -195,7 +249,7 @@ fn a_kubelet_writes_only_its_own_pods_and_mirror_pods_that_read_nothing() {
     let owned = "ownerReferences: [{kind: Node, name: a, uid: '1', controller: true}]";
     let mirror =
         patched(&on("a"), &format!("{{metadata: {{annotations: {{kubernetes.io/config.mirror: x}}, {owned}}}}}"));
-    assert_eq!(create(&mirror), Ok(Vec::new()));
+    assert_eq!(create(&mirror), Ok(()));
     assert_refused(create(&on("a")), "can only create mirror pods");
     assert_refused(create(&patched(&mirror, "{spec: {imagePullSecrets: [{name: s}]}}")), "reference secrets");
 }
@@ -210,7 +264,7 @@ fn a_kubelet_gets_tokens_only_for_its_own_pods_and_their_audiences() {
         validate(&request, Some(&yaml(&format!("{{spec: {{{spec}}}}}"))), &cluster).map_err(|denied| denied.to_string())
     };
     let bound = "boundObjectRef: {kind: Pod, name: sample, uid: '1'}";
-    assert_eq!(ask("a", &format!("{bound}, audiences: [vault]")), Ok(Vec::new()));
+    assert_eq!(ask("a", &format!("{bound}, audiences: [vault]")), Ok(()));
     assert_refused(ask("a", &format!("{bound}, audiences: [bank]")), "audience");
     assert_refused(ask("b", bound), "on a different node");
     assert_refused(ask("a", ""), "not bound to a pod");
@@ -219,10 +273,7 @@ fn a_kubelet_gets_tokens_only_for_its_own_pods_and_their_audiences() {
 #[test]
 fn the_proxy_changes_only_its_own_annotations() {
     let (node, proxy) = (decoded(sample("Node")), user("system:kube-proxy", &[]));
-    assert_eq!(
-        change_as(&proxy, &node, "{metadata: {annotations: {keelson.dev/proxy-mode: ebpf}}}", None),
-        Ok(Vec::new())
-    );
+    assert_eq!(change_as(&proxy, &node, "{metadata: {annotations: {keelson.dev/proxy-mode: ebpf}}}", None), Ok(()));
     for change in ["{metadata: {annotations: {a: b}}}", "{metadata: {labels: {a: b}}}", "{spec: {taints: null}}"] {
         assert_refused(change_as(&proxy, &node, change, None), "may change only");
     }
