@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use socket2::{Domain, SockRef, Socket, Type};
 
-use super::echo::{PIN, PING, WORKERS};
-use super::pinning::on_shared_core;
+use super::echo::{self, WORKERS};
+use super::pinning::{Core, on_shared_core};
 
 /// A connection that needs its SYN sent again has failed.
 const PATIENCE: Duration = Duration::from_millis(900);
@@ -39,15 +39,15 @@ fn prepare(stream: TcpStream, patience: Duration) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
-fn ping(mut stream: &TcpStream) -> io::Result<u16> {
+fn ping(mut stream: &TcpStream, from: Core) -> io::Result<u16> {
     let mut port = [0; 2];
-    stream.write_all(&[PING])?;
+    stream.write_all(&[echo::ping(from)])?;
     stream.read_exact(&mut port)?;
     Ok(u16::from_be_bytes(port))
 }
 
-fn call(to: SocketAddr) -> io::Result<u16> {
-    ping(&connect(to, PATIENCE)?)
+fn call(to: SocketAddr, from: Core) -> io::Result<u16> {
+    ping(&connect(to, PATIENCE)?, from)
 }
 
 fn poll(to: SocketAddr) -> io::Result<u16> {
@@ -57,7 +57,7 @@ fn poll(to: SocketAddr) -> io::Result<u16> {
     let socket = Socket::new(Domain::for_address(to), Type::STREAM, None)?;
     socket.bind(&SocketAddr::new(any, port).into())?;
     socket.connect_timeout(&to.into(), Duration::from_millis(20))?;
-    ping(&prepare(socket.into(), PATIENCE)?)
+    ping(&prepare(socket.into(), PATIENCE)?, Core::Any)
 }
 
 fn microseconds<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<f64> {
@@ -84,18 +84,19 @@ pub(super) fn await_port(services: &[SocketAddr], port: u16) -> bool {
 pub(super) fn connections(to: &[SocketAddr], count: u32) -> io::Result<Vec<f64>> {
     let mut failures = 0;
     let mut sample = |to| {
-        microseconds(|| call(to)).or_else(|error| {
+        microseconds(|| call(to, Core::Shared)).or_else(|error| {
             failures += 1;
             if failures > count.div_ceil(100) { Err(error) } else { Ok(PATIENCE.as_micros() as f64) }
         })
     };
-    (0..count).zip(to.iter().cycle()).map(|(_, to)| sample(*to)).collect()
+    on_shared_core(|| (0..count).zip(to.iter().cycle()).map(|(_, to)| sample(*to)).collect())
 }
 
 /// A connection that fails is not counted, and costs its time.
 pub(super) fn connection_rate(to: SocketAddr) -> io::Result<f64> {
     let began = Instant::now();
-    let dial = || std::iter::repeat_with(|| call(to)).take_while(|_| began.elapsed() < SPELL).flatten().count();
+    let dial =
+        || std::iter::repeat_with(|| call(to, Core::Any)).take_while(|_| began.elapsed() < SPELL).flatten().count();
     let made = thread::scope(|scope| {
         let workers =
             (0..WORKERS).map(|_| thread::Builder::new().spawn_scoped(scope, dial)).collect::<io::Result<Vec<_>>>()?;
@@ -105,17 +106,16 @@ pub(super) fn connection_rate(to: SocketAddr) -> io::Result<f64> {
 }
 
 pub(super) fn requests(to: SocketAddr, count: u32) -> io::Result<Vec<f64>> {
-    let mut stream = connect(to, LONG_PATIENCE)?;
+    let stream = connect(to, LONG_PATIENCE)?;
     stream.set_nodelay(true)?;
-    stream.write_all(&[PIN])?;
-    round_trips(count, || ping(&stream))
+    round_trips(count, || ping(&stream, Core::Shared))
 }
 
 pub(super) fn datagrams(to: SocketAddr, count: u32) -> io::Result<Vec<f64>> {
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
     socket.connect(to)?;
     socket.set_read_timeout(Some(LONG_PATIENCE))?;
-    round_trips(count, || socket.send(&[PING]).and_then(|_| socket.recv(&mut [0; 2])))
+    round_trips(count, || socket.send(&[echo::ping(Core::Shared)]).and_then(|_| socket.recv(&mut [0; 2])))
 }
 
 /// Goes on for a [`SPELL`] and keeps samples from all over it, since `count` in a row would see only one moment.
@@ -144,7 +144,7 @@ pub(super) fn begin_load(to: SocketAddr) -> io::Result<()> {
         let (mut made, mut failed) = (0u32, 0u32);
         while ended.recv_timeout(Duration::from_millis(2)) == Err(RecvTimeoutError::Timeout) {
             made += 1;
-            failed += u32::from(call(to).is_err());
+            failed += u32::from(call(to, Core::Any).is_err());
         }
         100.0 * f64::from(failed) / f64::from(made.max(1))
     })?;

@@ -10,13 +10,45 @@ use nix::unistd::Pid;
 
 const THIS_THREAD: Pid = Pid::from_raw(0);
 
-/// Runs `work` on the last core that this thread may use. Pods that ask for no CPU all may use the same ones.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Core {
+    Any,
+    /// The last that a thread may use. Pods that ask for no CPU all may use the same ones.
+    Shared,
+}
+
+/// Where the thread that made it runs.
+pub(super) struct Seat {
+    allowed: CpuSet,
+    core: Core,
+}
+
+impl Seat {
+    pub(super) fn new() -> io::Result<Self> {
+        Ok(Self { allowed: sched_getaffinity(THIS_THREAD)?, core: Core::Any })
+    }
+
+    /// Costs nothing if the thread is there already.
+    pub(super) fn move_to(&mut self, core: Core) -> io::Result<()> {
+        if core != self.core {
+            sched_setaffinity(THIS_THREAD, &if core == Core::Any { self.allowed } else { last_of(&self.allowed)? })?;
+            self.core = core;
+        }
+        Ok(())
+    }
+}
+
+fn last_of(cores: &CpuSet) -> nix::Result<CpuSet> {
+    let mut one = CpuSet::new();
+    one.set((0..CpuSet::count()).rfind(|&core| cores.is_set(core) == Ok(true)).unwrap_or_default())?;
+    Ok(one)
+}
+
 pub(super) fn on_shared_core<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-    let (allowed, mut one) = (sched_getaffinity(THIS_THREAD)?, CpuSet::new());
-    one.set((0..CpuSet::count()).rfind(|&core| allowed.is_set(core) == Ok(true)).unwrap_or_default())?;
-    sched_setaffinity(THIS_THREAD, &one)?;
+    let mut seat = Seat::new()?;
+    seat.move_to(Core::Shared)?;
     let outcome = work();
-    sched_setaffinity(THIS_THREAD, &allowed)?;
+    seat.move_to(Core::Any)?;
     outcome
 }
 
