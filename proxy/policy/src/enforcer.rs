@@ -200,7 +200,7 @@ impl Enforcer {
         self.report(problem);
     }
 
-    /// Listing and loading take longer than a pod's start, so a pod that came with the first policy has to wait.
+    /// Listing and loading can take longer than a pod's start, so one that came with the first policy has to wait.
     fn begin_listing(&mut self) {
         if self.cluster.is_none() {
             let hold = self.filter.lock().hold_containers();
