@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::ops::RangeInclusive;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 
@@ -17,7 +18,7 @@ use keelson_dataplane_ebpf::Capacity;
 
 use crate::lab::Host::{A, B, Client, Node, Outside};
 use crate::lab::network::shell;
-use crate::lab::traffic::receive;
+use crate::lab::traffic::{PATIENCE, receive};
 use crate::lab::{Lab, all_to, cluster_ip, direct, each_client, eventually, kinds, node_port, skip, to, usual_keys};
 use crate::lifecycle::any_table;
 use crate::wire::Packet;
@@ -29,6 +30,7 @@ ebpf_only! {
     idle_flows_make_room_by_themselves,
     deleting_every_service_empties_the_maps,
     no_connection_fails_while_backends_change,
+    no_connection_fails_while_a_long_list_is_edited,
     maglev_keeps_a_client_on_its_backend,
     least_connections_fills_the_emptiest_backend,
     counters_follow_connections_and_outlast_changes,
@@ -136,24 +138,44 @@ fn deleting_every_service_empties_the_maps(lab: &mut Lab) {
     assert_eq!((sizes(lab), lab.dataplane.kernel_memory().unwrap()), ([0; 3], Some(idle)));
 }
 
-fn no_connection_fails_while_backends_change(lab: &mut Lab) {
-    let key = cluster_ip(TCP, 1);
-    lab.sync(all_to(&[key], &[A]));
+/// Runs `work` while another thread takes a frontend through its states, over and over.
+fn while_changing<T>(lab: &mut Lab, key: FrontendKey, states: Vec<Frontend>, work: impl FnOnce(&Lab) -> T) -> T {
+    lab.sync([(key, states[0].clone())]);
     let idle = lab.another(lab.dataplane.mode()).unwrap();
     let mut dataplane = std::mem::replace(&mut lab.dataplane, idle);
     let (running, stopped) = std::sync::mpsc::channel::<()>();
     let churn = std::thread::spawn(move || {
-        for hosts in [&[A, B][..], &[B], &[A]].iter().cycle() {
-            dataplane.apply(&[Change { key, frontend: Some(to(key, hosts)) }]).unwrap();
+        for state in states.into_iter().cycle() {
+            dataplane.apply(&[Change { key, frontend: Some(state) }]).unwrap();
             if stopped.try_recv() == Err(std::sync::mpsc::TryRecvError::Disconnected) {
                 break;
             }
         }
     });
-    let reached: BTreeSet<_> = (0..1000).map(|_| lab.ask(Client, key).host).collect();
+    let outcome = work(lab);
     drop(running);
     churn.join().unwrap();
-    assert!(reached.is_subset(&[A, B].into()));
+    outcome
+}
+
+fn no_connection_fails_while_backends_change(lab: &mut Lab) {
+    let key = cluster_ip(TCP, 1);
+    let states = [&[A][..], &[A, B], &[B]].map(|hosts| to(key, hosts));
+    let ask = |lab: &Lab| BTreeSet::from_iter((0..1000).map(|_| lab.ask(Client, key).host));
+    assert!(while_changing(lab, key, states.into(), ask).is_subset(&[A, B].into()));
+}
+
+fn no_connection_fails_while_a_long_list_is_edited(lab: &mut Lab) {
+    let (key, address) = (cluster_ip(TCP, 1), |port| A.at(Family::V4, port));
+    let _listeners = lab.on(A, || Vec::from_iter((1..=150).map(|port| TcpListener::bind(address(port)).unwrap())));
+    let state = |ports: RangeInclusive<u16>| {
+        Frontend::new(Target::backends_or(ports.map(|port| address(port).into()), Target::Refuse))
+    };
+    let connect = |_| TcpStream::connect_timeout(&key.address(), PATIENCE).err();
+    let failures = while_changing(lab, key, [1..=150, 41..=150, 1..=110].map(state).into(), |lab| {
+        lab.on(Client, || Vec::from_iter((0..2000).filter_map(connect)))
+    });
+    assert!(failures.is_empty(), "{failures:?}");
 }
 
 fn maglev_keeps_a_client_on_its_backend(lab: &mut Lab) {
