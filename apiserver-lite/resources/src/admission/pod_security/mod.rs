@@ -91,12 +91,13 @@ impl PodSecurity {
         let subject = Subject::of(request, object).filter(|it| self.exemptions.ground(request, it.pod).is_none());
         let Some(subject) = subject else { return Ok(Vec::new()) };
         let standards = self.standards(request, cluster);
-        if !subject.is_template
-            && let Some(complaint) = standards.of(Mode::Enforce).complaint(subject.pod)
-        {
+        let enforced = (!subject.is_template).then(|| standards.of(Mode::Enforce));
+        if let Some(complaint) = enforced.and_then(|standard| standard.complaint(subject.pod)) {
             return forbid(format!("violates {complaint}"));
         }
-        Ok(Vec::from_iter(subject.objection(standards.of(Mode::Warn))))
+        // It is usually the standard that the pod has just met.
+        let warned = Some(standards.of(Mode::Warn)).filter(|standard| Some(*standard) != enforced);
+        Ok(Vec::from_iter(warned.and_then(|standard| subject.objection(standard))))
     }
 
     /// What the audit log says of a write, whether or not it is admitted: why it is exempt, or else the standard that a
