@@ -14,25 +14,6 @@ use crate::{
 
 const CONTROL_PLANE: [&str; 2] = ["system:kube-controller-manager", "system:kube-scheduler"];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Lane {
-    Reads,
-    Writes,
-    Heartbeats,
-    ControlPlane,
-}
-
-impl Lane {
-    fn of(user: &User, access: &Access) -> Self {
-        match (access.group, access.resource, access.namespace) {
-            _ if CONTROL_PLANE.contains(&user.name.as_str()) => Self::ControlPlane,
-            ("coordination.k8s.io", "leases", "kube-node-lease") if user.node_name().is_some() => Self::Heartbeats,
-            _ if matches!(access.verb, "get" | "head" | "list") => Self::Reads,
-            _ => Self::Writes,
-        }
-    }
-}
-
 pub(crate) struct Slots {
     reads: Arc<Semaphore>,
     writes: Arc<Semaphore>,
@@ -51,15 +32,18 @@ impl Slots {
         }
     }
 
+    fn lane(&self, user: &User, access: &Access) -> &Arc<Semaphore> {
+        match (access.group, access.resource, access.namespace) {
+            _ if CONTROL_PLANE.contains(&user.name.as_str()) => &self.control_plane,
+            ("coordination.k8s.io", "leases", "kube-node-lease") if user.node_name().is_some() => &self.heartbeats,
+            _ if matches!(access.verb, "get" | "head" | "list") => &self.reads,
+            _ => &self.writes,
+        }
+    }
+
     /// Administrators are served even when every slot is taken, so that they can end an overload.
     pub(crate) fn take(&self, user: &User, access: &Access) -> Result<Option<OwnedSemaphorePermit>> {
-        let lane = match Lane::of(user, access) {
-            Lane::Reads => &self.reads,
-            Lane::Writes => &self.writes,
-            Lane::Heartbeats => &self.heartbeats,
-            Lane::ControlPlane => &self.control_plane,
-        };
-        match Arc::clone(lane).try_acquire_owned() {
+        match Arc::clone(self.lane(user, access)).try_acquire_owned() {
             Ok(slot) => Ok(Some(slot)),
             Err(_) if user.is_in(MASTERS) => Ok(None),
             Err(_) => Err(Status::too_many_requests("Too many requests, please try again later.").retry_after(1)),

@@ -20,7 +20,7 @@ use serde_json::Value;
 pub(crate) use self::{local::builtin_services, offer::Offer};
 use crate::{
     Options,
-    http::tls::{self, Pem},
+    http::tls,
     json::Json,
     remote::{self, Address, Remote},
     server::Server,
@@ -62,8 +62,7 @@ impl Priority {
 impl Aggregator {
     pub(crate) fn new(options: &Options) -> anyhow::Result<Self> {
         let files = options.proxy_client_cert_file.as_deref().zip(options.proxy_client_key_file.as_deref());
-        let identity =
-            files.map(|(certificate, key)| tls::identity(&Pem::read(certificate)?, &Pem::read(key)?)).transpose()?;
+        let identity = files.map(|(certificate, key)| tls::read_identity(certificate, key)).transpose()?;
         Ok(Self { identity, heard: Mutex::default() })
     }
 

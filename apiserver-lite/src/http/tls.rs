@@ -63,6 +63,10 @@ pub(crate) fn identity(certificate: &Pem, key: &Pem) -> anyhow::Result<Arc<Singl
     Ok(Arc::new(pair.into()))
 }
 
+pub(crate) fn read_identity(certificate: &Path, key: &Path) -> anyhow::Result<Arc<SingleCertAndKey>> {
+    identity(&Pem::read(certificate)?, &Pem::read(key)?)
+}
+
 /// Judges client certificates against the authorities in a file.
 pub(crate) fn client_verifier(authorities: &Path) -> anyhow::Result<Arc<dyn ClientCertVerifier>> {
     Ok(WebPkiClientVerifier::builder_with_provider(Arc::new(roots(authorities)?), provider()).build()?)
@@ -79,7 +83,7 @@ pub(crate) fn server(certificate: &Path, key: &Path, authorities: &[&Path]) -> a
     } else {
         builder.with_client_cert_verifier(KeyHolder::new(hints))
     };
-    let mut config = builder.with_cert_resolver(identity(&Pem::read(certificate)?, &Pem::read(key)?)?);
+    let mut config = builder.with_cert_resolver(read_identity(certificate, key)?);
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(config)
 }
@@ -92,9 +96,7 @@ pub(crate) fn client(authority: Option<&Path>, files: Option<(&Path, &Path)>) ->
         None => builder.dangerous().with_custom_certificate_verifier(KeyHolder::new(Vec::new())),
     };
     Ok(match files {
-        Some((certificate, key)) => {
-            builder.with_client_cert_resolver(identity(&Pem::read(certificate)?, &Pem::read(key)?)?)
-        }
+        Some((certificate, key)) => builder.with_client_cert_resolver(read_identity(certificate, key)?),
         None => builder.with_no_client_auth(),
     })
 }

@@ -75,13 +75,8 @@ impl Redb {
             return Ok((redb, empty));
         };
         redb.claim()?;
-        if stale > 0 {
-            match redb.rewrite(&contents) {
-                Ok(()) => tracing::info!(objects = stale, "rewrote objects with the first encryption provider"),
-                Err(error) => {
-                    tracing::error!(%error, objects = stale, "objects still need their former encryption keys")
-                }
-            }
+        if let Err(error) = redb.rewrite_stale(&contents, stale) {
+            tracing::error!(%error, objects = stale, "objects still need their former encryption keys");
         }
         Ok((redb, contents))
     }
@@ -89,9 +84,14 @@ impl Redb {
     /// Rewrites the file if it holds objects that are not encrypted as they would be now.
     pub(super) fn encrypt_anew(&mut self) -> Result<(), StorageError> {
         self.database = None;
-        let Some((contents, stale @ 1..)) = self.inspect()? else { return Ok(()) };
-        self.rewrite(&contents)?;
-        tracing::info!(objects = stale, "rewrote objects with the first encryption provider");
+        self.inspect()?.map_or(Ok(()), |(contents, stale)| self.rewrite_stale(&contents, stale))
+    }
+
+    fn rewrite_stale(&mut self, contents: &Contents, stale: usize) -> Result<(), StorageError> {
+        if stale > 0 {
+            self.rewrite(contents)?;
+            tracing::info!(objects = stale, "rewrote objects with the first encryption provider");
+        }
         Ok(())
     }
 

@@ -56,7 +56,7 @@ mod tests {
     use std::net::{IpAddr, Ipv4Addr};
 
     use fastrand::Rng;
-    use keelson_dataplane::{Backend, Balancing, Masquerade, Protocol, Target};
+    use keelson_dataplane::{Backend, Balancing, Protocol, Target};
 
     use super::*;
 
@@ -65,15 +65,7 @@ mod tests {
 
     fn on_ports(ports: impl IntoIterator<Item = u16>) -> Frontend {
         let backends = ports.into_iter().map(|port| Backend { ip: [10, 244, 0, 1].into(), port });
-        let target = Target::backends_or(backends, Target::Refuse);
-        Frontend {
-            internal: target.clone(),
-            external: target,
-            masquerade: Masquerade::Always,
-            source_ranges: None,
-            affinity_seconds: None,
-            balancing: Balancing::Random,
-        }
+        Frontend::new(Target::backends_or(backends, Target::Refuse))
     }
 
     #[test]
